@@ -1,0 +1,100 @@
+"""The Pallas executor: one Mosaic GPU kernel over many leaves, with one copy of the maths."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxfused.pallas import memory, ops
+from jaxfused.pallas.scalars import pack, unpack
+from jaxfused.pallas.spec import Columns, Program, Results
+from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
+
+# A thread keeps only what it read from elements that it alone writes, so it needs no barrier.
+_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+)
+
+
+def _run_block(
+    program: Program,
+    tiling: Tiling,
+    block: jax.Array,
+    tables_gmem: Mapping[str, Any],
+    columns_gmem: Sequence[Sequence[Any]],
+) -> list[jax.Array]:
+    """Does one block's work and returns its sums. The columns are the arrays, then fresh ones."""
+    fresh = iter(range(len(program.arrays), len(columns_gmem)))
+    targets = [next(fresh) if s.overwrites is None else s.overwrites for s in program.stores]
+    written = [column in targets for column in range(len(columns_gmem))]
+    leaf, count, addresses = memory.locate(columns_gmem, written, block, tiling)
+    scalars = unpack(program, tables_gmem, leaf, len(columns_gmem[0]))
+    spread = functools.partial(memory.spread, tiling=tiling)
+    overrides = {"sqrt": functools.partial(memory.sqrt, tiling=tiling)}
+
+    def run_tile(index: jax.Array, totals: list[jax.Array], ragged: bool) -> list[jax.Array]:
+        window = memory.Window(index * tiling.tile, count if ragged else None)
+        # Every load comes before any store, since a result may overwrite any operand.
+        tiles = [memory.load(addresses[i], window, d, tiling) for i, d in enumerate(program.arrays)]
+        values, terms = ops.evaluate(program, tiles, [spread(x) for x in scalars], overrides)
+        for target, value in zip(targets, values, strict=True):
+            memory.store(addresses[target], window, spread(value), tiling)
+        if ragged and terms:
+            inside = memory.indices(window.start, tiling) < count
+            terms = [lax.select(inside, spread(t), jnp.zeros_like(t)) for t in terms]
+        return [total + term for total, term in zip(totals, terms, strict=True)]
+
+    address_bits = functools.reduce(operator.or_, (low for low, _ in addresses))
+    whole, tiles = count_tiles(count, address_bits, tiling)
+    totals = [spread(jnp.zeros((), program.dtype(register))) for register in program.sums]
+    totals = lax.fori_loop(jnp.int32(0), whole, functools.partial(run_tile, ragged=False), totals)
+    totals = lax.fori_loop(whole, tiles, functools.partial(run_tile, ragged=True), totals)
+    return [jnp.sum(total) for total in totals]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _launch(program: Program, tiling: Tiling, scalars: Columns, arrays: Columns) -> Results:
+    blocks = first_blocks([x.size for x in arrays[0]], tiling)[-1]
+    overwritten = [s.overwrites for s in program.stores if s.overwrites is not None]
+    refs = {i: [jax.new_ref(x) for x in arrays[i]] for i in overwritten}
+    read_only = {i: list(column) for i, column in enumerate(arrays) if i not in refs}
+    fresh_types = [
+        [jax.ShapeDtypeStruct(x.shape, program.dtype(store.register)) for x in arrays[0]]
+        for store in program.stores
+        if store.overwrites is None
+    ]
+    partials_type = None
+    if program.sums:  # In one array, so that XLA finishes all the sums in one kernel.
+        partials_type = jax.ShapeDtypeStruct((len(program.sums), blocks), program.partials_dtype)
+
+    def multi_tensor(tables_gmem: Any, read_gmem: Any, fresh_gmem: Any, sums_gmem: Any) -> None:
+        block = lax.axis_index("block")
+        operands_gmem = [refs[i] if i in refs else read_gmem[i] for i in range(len(arrays))]
+        totals = _run_block(program, tiling, block, tables_gmem, [*operands_gmem, *fresh_gmem])
+        for i, total in enumerate(totals):
+            sums_gmem[i, block] = total.astype(sums_gmem.dtype)
+
+    # Not `plgpu.kernel`: on JAX 0.10 it cannot carry the refs that are written in place.
+    fresh, partials = pl.kernel(
+        multi_tensor,
+        out_type=(fresh_types, partials_type),
+        mesh=plgpu.Mesh(grid=(blocks,), grid_names=("block",)),
+        compiler_params=_PARAMS,
+    )(pack(program, scalars), read_only)
+    unclaimed = iter(fresh)
+    stored = [
+        next(unclaimed) if s.overwrites is None else [jax.freeze(r) for r in refs[s.overwrites]]
+        for s in program.stores
+    ]
+    return stored, partials
+
+
+def run(program: Program, scalars: Columns, arrays: Columns) -> Results:
+    """See `spec.Executor`."""
+    return _launch(program, choose(program), scalars, arrays)

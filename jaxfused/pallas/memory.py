@@ -1,0 +1,222 @@
+"""Address lookup, load and store, written in MLIR.
+
+Plain Pallas cannot pick a ref at run time without one copy of the kernel's body for each ref, and
+has no masked access. An address crosses between these functions as two int32 words, because JAX
+has no int64 unless x64 mode is on.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref, scf, vector
+from jaxlib.mlir.dialects import math as math_dialect
+
+from jaxfused.pallas.tiling import ALIGNMENT_BYTES, THREADS, Tiling, first_blocks, last_count
+
+Address = tuple[jax.Array, jax.Array]  # low word, high word
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+_WORD = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
+_WRITTEN = plgpu.RefType()
+# JAX 0.12 refuses a write effect on an array operand; earlier versions cannot say "read only".
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(_WRITTEN, "write") else {}
+_READ = plgpu.RefType(**_READ_ONLY)
+
+
+class Window(NamedTuple):
+    """One tile of a block: its first element and, if it may be ragged, the block's end."""
+
+    start: jax.Array
+    end: jax.Array | None
+
+
+def layout(tiling: Tiling) -> Any:
+    """Each thread holds runs of `tiling.vector` neighbours, and a warp's runs are contiguous."""
+    return plgpu.Layout.WG_STRIDED((tiling.tile,), vec_size=tiling.vector)
+
+
+def _int(value: int, bits: int = 32) -> ir.Value:
+    return utils.c(value, ir.IntegerType.get_signless(bits))
+
+
+def _below(a: ir.Value, b: ir.Value) -> ir.Value:
+    return arith.cmpi(arith.CmpIPredicate.ult, a, b)
+
+
+def _word(value: ir.Value) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+
+def _search(
+    block: ir.Value,
+    firsts: Sequence[int],
+    leaves: range,
+    types: Sequence[ir.Type],
+    tip: Callable[[int], list[ir.Value]],
+) -> list[ir.Value]:
+    """`tip(leaf)` of the leaf that owns the block, found by a binary tree of branches."""
+    if len(leaves) == 1:
+        # With no side effect here, LLVM flattens the tree into one select for every leaf, which
+        # ran 2 to 3 times slower.
+        void = ir.Type.parse("!llvm.void")
+        llvm.inline_asm(void, [], f"// leaf {leaves[0]}", "", has_side_effects=True)
+        return tip(leaves[0])
+    half = len(leaves) // 2
+    if_op: Any = scf.IfOp  # Its stubs describe the generated base class.
+    branch = if_op(_below(block, _int(firsts[leaves[half]])), types, has_else=True)
+    for region, part in (branch.then_block, leaves[:half]), (branch.else_block, leaves[half:]):
+        with ir.InsertionPoint(region):
+            scf.yield_(_search(block, firsts, part, types, tip))
+    return list(branch.results)
+
+
+def locate(
+    columns: Sequence[Sequence[Any]], written: Sequence[bool], block: jax.Array, tiling: Tiling
+) -> tuple[jax.Array, jax.Array, list[Address]]:
+    """A block's leaf, its number of elements, and where it starts in each column of refs."""
+    sizes = [math.prod(ref.shape) for ref in columns[0]]
+    firsts = first_blocks(sizes, tiling)
+    strides_bytes = [tiling.block * column[0].dtype.itemsize for column in columns]
+    ref_types = [[_WRITTEN if w else _READ] * len(sizes) for w in written]
+
+    @plgpu.inline_mgpu(
+        arg_types=(ref_types, _SCALAR), return_type=(_WORD, _WORD, [(_WORD, _WORD)] * len(columns))
+    )
+    def lookup(_: Any, refs: Any, block_word: Any) -> Any:
+        i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+        number = block_word.registers.item()
+
+        def tip(leaf: int) -> list[ir.Value]:
+            facts = leaf, firsts[leaf], firsts[leaf + 1] - 1, last_count(sizes[leaf], tiling)
+            bases = (memref.extract_aligned_pointer_as_index(column[leaf]) for column in refs)
+            return [*map(_int, facts), *(arith.index_cast(i64, base) for base in bases)]
+
+        types = [i32] * 4 + [i64] * len(refs)
+        leaf, first, last, tail, *bases = _search(number, firsts, range(len(sizes)), types, tip)
+        count = arith.select(_below(number, last), _int(tiling.block), tail)
+        within = arith.extui(i64, arith.subi(number, first))
+        addresses = []
+        for base, stride_bytes in zip(bases, strides_bytes, strict=True):
+            low = arith.addi(base, arith.muli(within, _int(stride_bytes, 64)))
+            high = arith.shrui(low, _int(32, 64))
+            addresses.append((_word(arith.trunci(i32, low)), _word(arith.trunci(i32, high))))
+        return _word(leaf), _word(count), addresses
+
+    return lookup([list(column) for column in columns], block)
+
+
+def _runs(start: Any, tiling: Tiling) -> list[ir.Value]:
+    """The index, in its block, of each of this thread's runs in the tile at `start`."""
+    mine = arith.addi(start.registers.item(), arith.muli(utils.thread_idx(), _int(tiling.vector)))
+    return [arith.addi(mine, _int(i)) for i in range(0, tiling.tile, THREADS * tiling.vector)]
+
+
+def _lanes(run: ir.Value, tiling: Tiling) -> list[ir.Value]:
+    return [arith.addi(run, _int(i)) for i in range(tiling.vector)]
+
+
+def _pointer(address: Any, index: ir.Value, element: ir.Type) -> ir.Value:
+    i64 = ir.IntegerType.get_signless(64)
+    low, high = (arith.extui(i64, word.registers.item()) for word in address)
+    base = arith.ori(low, arith.shli(high, _int(32, 64)))
+    return utils.getelementptr(llvm.inttoptr(ir.Type.parse("!llvm.ptr<1>"), base), [index], element)
+
+
+def _alignment(dtype: np.dtype, tiling: Tiling) -> int:
+    return min(tiling.vector * dtype.itemsize, ALIGNMENT_BYTES)
+
+
+def _tile(registers: Sequence[ir.Value], dtype: np.dtype, tiling: Tiling) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray(
+        _registers=np.array(registers, dtype=object),
+        _layout=layout(tiling).to_mgpu(),
+        _is_signed=utils.is_signed(dtype),
+    )
+
+
+def _tile_type(dtype: np.dtype, tiling: Tiling) -> Any:
+    return plgpu.ShapeDtypeStruct((tiling.tile,), dtype, layout=layout(tiling))
+
+
+def _word_types(*words: Any) -> Any:
+    return jax.tree.map(lambda _: _SCALAR, words)
+
+
+def load(address: Address, window: Window, dtype: np.dtype, tiling: Tiling) -> jax.Array:
+    """A tile. Lanes past the end of a ragged one repeat the block's last element."""
+
+    @plgpu.inline_mgpu(
+        arg_types=_word_types(address, window), return_type=_tile_type(dtype, tiling)
+    )
+    def read(_: Any, address: Any, window: Any) -> Any:
+        element = utils.dtype_to_ir_type(dtype)
+        run_type = ir.VectorType.get((tiling.vector,), element)
+
+        def read_run(run: ir.Value) -> ir.Value:
+            if window.end is None:
+                pointer = _pointer(address, run, element)
+                return llvm.load(run_type, pointer, alignment=_alignment(dtype, tiling))
+            last = arith.subi(window.end.registers.item(), _int(1))
+            pointers = (
+                _pointer(address, arith.minui(i, last), element) for i in _lanes(run, tiling)
+            )
+            return vector.from_elements(run_type, [llvm.load(element, p) for p in pointers])
+
+        return _tile([read_run(run) for run in _runs(window.start, tiling)], dtype, tiling)
+
+    return read(address, window)
+
+
+def store(address: Address, window: Window, value: jax.Array, tiling: Tiling) -> None:
+    """Writes a tile, but for the lanes past the end of a ragged one."""
+    alignment = _alignment(value.dtype, tiling)
+
+    @plgpu.inline_mgpu(arg_types=(*_word_types(address, window), layout(tiling)))
+    def write(_: Any, address: Any, window: Any, tile: Any) -> None:
+        for run, register in zip(_runs(window.start, tiling), tile.registers.flat, strict=True):
+            if window.end is None:
+                llvm.store(register, _pointer(address, run, tile.mlir_dtype), alignment=alignment)
+                continue
+            for lane, index in enumerate(_lanes(run, tiling)):
+                with utils.when(_below(index, window.end.registers.item())):
+                    pointer = _pointer(address, index, tile.mlir_dtype)
+                    llvm.store(vector.extract(register, [], [lane]), pointer)
+
+    write(address, window, value)
+
+
+def indices(start: jax.Array, tiling: Tiling) -> jax.Array:
+    """The index, in its block, of each element of the tile at `start`."""
+    dtype = np.dtype(np.int32)
+
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=_tile_type(dtype, tiling))
+    def count(_: Any, start: Any) -> Any:
+        run_type = ir.VectorType.get((tiling.vector,), utils.dtype_to_ir_type(dtype))
+        runs = [vector.from_elements(run_type, _lanes(r, tiling)) for r in _runs(start, tiling)]
+        return _tile(runs, dtype, tiling)
+
+    return count(start)
+
+
+def sqrt(x: jax.Array, tiling: Tiling) -> jax.Array:
+    """The square root of a tile, for which JAX 0.10 has no lowering."""
+    dtype = x.dtype
+
+    @plgpu.inline_mgpu(arg_types=(layout(tiling),), return_type=_tile_type(dtype, tiling))
+    def root(_: Any, tile: Any) -> Any:
+        return _tile([math_dialect.sqrt(r) for r in tile.registers.flat], dtype, tiling)
+
+    return root(spread(x, tiling))
+
+
+def spread(x: jax.Array, tiling: Tiling) -> jax.Array:
+    """A scalar or a tile as a tile in `layout`; Pallas keeps uniform values in one register."""
+    return plgpu.layout_cast(jnp.broadcast_to(x, (tiling.tile,)), layout(tiling))

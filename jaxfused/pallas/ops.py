@@ -1,0 +1,126 @@
+"""The operations and dtypes that kernels take, and the evaluation of a program on tiles."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfused.pallas.spec import Op, Program
+
+Function = Callable[..., jax.Array]
+
+FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+INTEGERS = frozenset(map(np.dtype, (jnp.int32, jnp.uint32)))
+BOOLS = frozenset({np.dtype(bool)})
+STORABLE = FLOATS | INTEGERS  # Booleans live in registers only.
+DTYPES = STORABLE | BOOLS
+SUMMABLE = frozenset(map(np.dtype, (jnp.float32, jnp.float64)))
+
+
+def _sign(x: jax.Array) -> jax.Array:
+    one = jnp.ones_like(x)
+    return lax.select(x > 0, one, lax.select(x < 0, -one, x))  # Keeps NaN and -0.0.
+
+
+def _power(x: jax.Array, exponent: int) -> jax.Array:
+    # Mosaic GPU's own integer_pow starts at 2.
+    if exponent < 0:
+        return 1 / _power(x, -exponent)
+    return lax.integer_pow(x, exponent) if exponent > 1 else x if exponent else jnp.ones_like(x)
+
+
+def _same(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _named(dtypes: frozenset[np.dtype], names: str) -> dict[str, tuple[frozenset, Function]]:
+    return {name: (dtypes, getattr(lax, name)) for name in names.split()}
+
+
+# Primitive name: the dtypes of its operands, and its function.
+_ARITHMETIC: dict[str, tuple[frozenset, Function]] = {
+    **_named(STORABLE, "add sub mul max min lt le gt ge eq ne"),
+    **_named(FLOATS, "div neg abs sqrt rsqrt exp log tanh"),
+    **_named(INTEGERS, "shift_left shift_right_logical"),
+    "add_any": (STORABLE, lax.add),
+    "square": (STORABLE, lambda x: x * x),
+    "integer_pow": (FLOATS, _power),
+    "sign": (FLOATS, _sign),
+    "is_finite": (FLOATS, lambda x: lax.abs(x) < np.inf),
+    "clamp": (STORABLE, lambda low, x, high: lax.min(lax.max(x, low), high)),
+    "and": (INTEGERS | BOOLS, lax.bitwise_and),
+    "or": (INTEGERS | BOOLS, lax.bitwise_or),
+    "xor": (INTEGERS | BOOLS, lax.bitwise_xor),
+    "not": (INTEGERS | BOOLS, lax.bitwise_not),
+}
+# These only move bits, so 16-bit operands are not widened.
+_MOVES: dict[str, Function] = {
+    "broadcast_in_dim": _same,
+    "copy": _same,
+    "stop_gradient": _same,
+    "select_n": lax.select_n,
+}
+
+
+def supports(name: str, operands: Sequence[np.dtype], result: np.dtype) -> bool:
+    """Whether a kernel computes this primitive, on these dtypes, as XLA does."""
+    if not DTYPES.issuperset([*operands, result]):
+        return False
+    if name == "convert_element_type":
+        # XLA saturates a float that an integer cannot hold; LLVM leaves the result undefined.
+        return not (operands[0] in FLOATS and result in INTEGERS)
+    if name == "bitcast_convert_type":
+        return operands[0].itemsize == result.itemsize == 4
+    if name == "select_n":
+        return len(operands) == 3 and operands[0] in BOOLS
+    if name in _ARITHMETIC:
+        return len(set(operands)) == 1 and operands[0] in _ARITHMETIC[name][0]
+    return name in _MOVES
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype.itemsize == 2 else x
+
+
+def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    if x.dtype == dtype:
+        return x
+    return _widen(x) != 0 if dtype in BOOLS else _widen(x).astype(dtype)
+
+
+def _apply(op: Op, args: Sequence[jax.Array], overrides: Mapping[str, Function]) -> jax.Array:
+    if op.name in _MOVES:
+        return _MOVES[op.name](*args)
+    if op.name == "convert_element_type":
+        return _convert(args[0], op.dtype)
+    if op.name == "bitcast_convert_type":
+        return lax.bitcast_convert_type(args[0], op.dtype)
+    function = overrides.get(op.name, _ARITHMETIC[op.name][1])
+    if op.exponent is not None:
+        function = functools.partial(function, exponent=op.exponent)
+    # Only some cards have 16-bit arithmetic, so it is done in float32 and rounded.
+    result = function(*map(_widen, args)).astype(op.dtype)
+    if op.name.startswith("shift"):
+        # XLA shifts every bit out where LLVM leaves the result undefined.
+        in_range = lax.bitcast_convert_type(args[1], jnp.uint32) < np.uint32(32)
+        return lax.select(in_range, result, jnp.zeros_like(result))
+    return result
+
+
+def evaluate(
+    program: Program,
+    arrays: Sequence[jax.Array],
+    scalars: Sequence[jax.Array],
+    overrides: Mapping[str, Function],
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The tiles to store and the tiles to sum, from operands that all have a tile's shape."""
+    registers = [
+        *arrays,
+        *(_convert(x, s.dtype) for x, s in zip(scalars, program.scalars, strict=True)),
+    ]
+    for op in program.ops:
+        registers.append(_apply(op, [registers[i] for i in op.args], overrides))
+    return [registers[s.register] for s in program.stores], [registers[i] for i in program.sums]

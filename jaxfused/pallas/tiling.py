@@ -1,0 +1,66 @@
+"""How a launch's leaves are cut into blocks and tiles."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused.pallas.spec import Program
+
+THREADS = 128  # One warpgroup.
+ALIGNMENT_BYTES = 16  # The widest access that a thread can make.
+# Each buffer's address is a kernel argument of 8 bytes. CUDA allows 32,764 bytes in all.
+MAX_BUFFERS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """A block covers up to `tiles` tiles of one leaf. A thread takes `vector` elements at once."""
+
+    vector: int
+    tile: int
+    tiles: int
+
+    @property
+    def block(self) -> int:
+        return self.tile * self.tiles
+
+
+def choose(program: Program) -> Tiling:
+    """Short blocks where a launch writes; long ones where it only sums, for few partial sums."""
+    narrow = all(dtype.itemsize == 2 for dtype in program.arrays + program.stored_dtypes)
+    vector = 8 if narrow else 4
+    if program.stores:
+        return Tiling(vector, 1024, 8 if program.sums else 2)
+    return Tiling(vector, 2048, 8)
+
+
+def max_leaves(program: Program) -> int:
+    """How many leaves one launch can take."""
+    fresh = sum(store.overwrites is None for store in program.stores)
+    return max(1, MAX_BUFFERS // (len(program.arrays) + fresh))
+
+
+def first_blocks(sizes: Sequence[int], tiling: Tiling) -> list[int]:
+    """The first block of each leaf, followed by the number of blocks."""
+    return list(itertools.accumulate((-(-size // tiling.block) for size in sizes), initial=0))
+
+
+def last_count(size: int, tiling: Tiling) -> int:
+    """The number of elements in a leaf's last block."""
+    return (size - 1) % tiling.block + 1
+
+
+def count_tiles(
+    count: jax.Array, address_bits: jax.Array, tiling: Tiling
+) -> tuple[jax.Array, jax.Array]:
+    """Of a block of `count` elements: the tiles that can use vector accesses, and all its tiles.
+
+    `address_bits` is the bitwise or of the addresses that the block uses.
+    """
+    tile, zero = jnp.int32(tiling.tile), jnp.int32(0)
+    aligned = address_bits & jnp.int32(ALIGNMENT_BYTES - 1) == zero
+    return lax.select(aligned, lax.div(count, tile), zero), lax.div(count + (tile - 1), tile)

@@ -1,0 +1,62 @@
+"""Pairs the leaves of pytrees by path, and words the errors when they do not match."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import KeyPath, keystr
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is an array that holds data, which a `float0` gradient does not."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUMm" and not is_float0(leaf)
+    return isinstance(leaf, jax.Array) and not is_float0(leaf)
+
+
+def is_float0(leaf: Any) -> bool:
+    """Whether a leaf is what `jax.grad` returns for an integer or boolean."""
+    return getattr(leaf, "dtype", None) == jax.dtypes.float0
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether a leaf is an array or a Python number."""
+    return is_array(leaf) or isinstance(leaf, int | float | complex)
+
+
+def by_path(tree: Any) -> dict[KeyPath, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def check_shapes(grads: Any, other: Any, name: str, *, per_example: bool = False) -> None:
+    """Raises unless each gradient has the shape of the leaf at its path in `other`, if any.
+
+    With `per_example` a gradient may have leading axes too, as differential privacy needs.
+    """
+    others = by_path(other)
+    for path, grad in by_path(grads).items():
+        if not (is_numeric(grad) and is_numeric(others.get(path))):
+            continue
+        got, expected = np.shape(grad), np.shape(others[path])
+        if (got[max(0, len(got) - len(expected)) :] if per_example else got) != expected:
+            raise ValueError(
+                f"`grads{keystr(path)}` has shape {got}, "
+                f"but `{name}{keystr(path)}` has shape {expected}."
+            )
+
+
+def check_paths(grads: Any, other: Any, name: str) -> None:
+    """Raises unless `other` has a leaf for each gradient, and each of its arrays one or None."""
+    others = by_path(other)
+    given = dict(jax.tree.leaves_with_path(grads, is_leaf=lambda x: x is None))
+    for path, grad in given.items():
+        if grad is not None and path not in others:
+            raise ValueError(
+                f"`grads{keystr(path)}` has no counterpart in `{name}`. "
+                "Gradients, parameters and state must come from the same tree."
+            )
+    for path, leaf in others.items():
+        if is_array(leaf) and not any(path[:n] in given for n in range(len(path), -1, -1)):
+            raise ValueError(
+                f"`{name}{keystr(path)}` has no gradient. Pass None for a leaf that has none."
+            )

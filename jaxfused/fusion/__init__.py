@@ -1,0 +1,1 @@
+"""Turns a function's jaxpr into a plan of launches, and chooses how it runs. Private."""

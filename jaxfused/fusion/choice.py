@@ -1,0 +1,85 @@
+"""The lowering of a fused function: the choice between the kernels and plain XLA."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jaxfused.fusion import classify, launch, missed, plan, report
+from jaxfused.fusion import route as routes
+from jaxfused.fusion.execute import execute
+from jaxfused.fusion.internals import lowering
+from jaxfused.fusion.primitive import impose
+from jaxfused.fusion.route import Route
+from jaxfused.pallas import probe
+
+# Writing an update and reading it back adds a quarter to its leaf's traffic. For up to this share
+# of the elements, as when one layer's update is logged, that is less than the kernels save.
+_WRITTEN_UPDATES_SHARE = 0.1
+
+
+def _obstacle(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None:
+    """Why the kernels cannot run."""
+    if lowering.platforms(ctx) != ("cuda",) and not route.emulate:
+        return routes.NOT_CUDA
+    avals = [*jaxpr.in_avals, *jaxpr.out_avals]
+    axis_types = {t for aval in avals for t in aval.sharding.mesh.axis_types}
+    if not lowering.is_on_one_device(ctx) or axis_types - {jax.sharding.AxisType.Auto}:
+        return routes.SHARDED
+    if ctx.module_context.shape_poly_state.dim_vars:
+        return routes.SYMBOLIC
+    if not route.emulate and (failure := probe.failure()):
+        return f"{failure}. {routes.ACCEPT_IT}"
+    return None
+
+
+def _miss(jaxpr: Any, route: Route) -> str | None:
+    """Why the kernels would be slower than XLA: they would have to write the updates out."""
+    if route.miss or not route.updates:
+        return route.miss
+    if not route.pruned:
+        return routes.NOT_PRUNED
+    written = sum(aval.size for aval in jaxpr.out_avals[: route.updates] if aval.size > 1)
+    return routes.UPDATES_USED if written > _WRITTEN_UPDATES_SHARE * route.elements else None
+
+
+def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
+    for_dtype, for_operation = classify.left_to_xla(chosen.graph)
+    launched = any(stage.launches for stage in chosen.stages)
+    forced = route.implementation == "pallas"
+    for note in for_dtype + for_operation:
+        surprising = note in for_dtype or not launched
+        report.add_note(ctx, f"On plain XLA: {note}.", warning=forced and surprising)
+    if route.hidden_cast and launched:
+        report.add_note(ctx, routes.HIDDEN_CAST, warning=True)
+    written = (sum(sum(x.sizes) for x in stage.launches if x.stores) for stage in chosen.stages)
+    report.add_parameters(ctx, max(written))
+
+
+def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -> Any:
+    """The lowering rule. It depends on the program around the equation, so it cannot be cached."""
+    ctx = ctx.replace(avals_in=jaxpr.in_avals)
+
+    def plain() -> Any:
+        return mlir.lower_fun(core.jaxpr_as_fun(impose(jaxpr, "xla")))(ctx, *args)
+
+    if route.implementation == "xla":
+        if lowering.is_for_gpu(ctx):
+            report.add_note(ctx, "On plain XLA: implementation='xla' asks for it.", warning=False)
+        return plain()
+    forced = route.implementation == "pallas"
+    if not forced and all(aval.size in (0, 1) for aval in [*jaxpr.in_avals, *jaxpr.out_avals]):
+        return plain()
+    if cause := _obstacle(ctx, jaxpr, route) or (not forced and _miss(jaxpr, route)):
+        missed.at_lowering(ctx, route, cause)
+        return plain()
+    if cause := _miss(jaxpr, route):
+        report.add_note(
+            ctx, f"The kernels write the updates to memory, because {cause}", warning=False
+        )
+    chosen = plan.make(jaxpr, lowering.buffers(ctx))
+    _report(ctx, chosen, route)
+    executor = functools.partial(launch.run, emulate=route.emulate)
+    return mlir.lower_fun(functools.partial(execute, chosen, executor))(ctx, *args)

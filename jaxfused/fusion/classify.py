@@ -1,0 +1,111 @@
+"""Passes that decide which nodes of a graph the kernels take, and say why they leave the rest."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from jaxfused.fusion.graph import Graph, Kind, Node, Value, live
+from jaxfused.pallas import ops
+
+
+def is_elementwise(name: str, operands: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Whether an equation, given by its types, maps arrays of one shape in a way kernels take."""
+    if len(results) != 1 or not all(hasattr(a, "dtype") for a in (*operands, *results)):
+        return False
+    (result,) = results
+    sizes = [a.size for a in (*operands, result)]
+    if not all(isinstance(size, int) for size in sizes) or result.size <= 1:
+        return False
+    may_be_array = name != "broadcast_in_dim"
+    return all(
+        a.size == 1 or (may_be_array and a.shape == result.shape) for a in operands
+    ) and ops.supports(name, [a.dtype for a in operands], result.dtype)
+
+
+def uniform_values(nodes: Sequence[Node]) -> set[Value]:
+    """The mapped values that are made from scalars alone. A launch needs an array to run over."""
+    uniform: set[Value] = set()
+    for node in nodes:
+        if node.kind is Kind.MAP and all(v in uniform or not v.is_array for v in node.inputs):
+            uniform.update(node.outputs)
+    return uniform
+
+
+def _keep_booleans_in_registers(graph: Graph) -> None:
+    """Hands back to XLA each node that would have to load or store a boolean array."""
+    changed = True
+    while changed:
+        changed = False
+        in_memory = {v for n in graph.nodes if n.kind is Kind.XLA for v in n.inputs + n.outputs}
+        in_memory.update(graph.inputs, graph.outputs)
+        for node in graph.nodes:
+            if node.kind is Kind.MAP and any(
+                v.is_array and v.dtype not in ops.STORABLE and (v in in_memory or v.node is None)
+                for v in node.inputs + node.outputs
+            ):
+                node.kind, changed = Kind.XLA, True
+
+
+def _mark_sums(graph: Graph) -> None:
+    """Marks whole-array sums, and folds `sum(a) + sum(b) + c` into one node."""
+    uniform = uniform_values(graph.nodes)
+    uses = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])
+    for node in graph.nodes:
+        name = node.eqn.primitive.name
+        if name not in ("reduce_sum", "add"):
+            continue
+        (total,) = node.outputs
+        if total.aval.shape != () or total.dtype not in ops.SUMMABLE:
+            continue
+        if name == "reduce_sum":
+            if node.inputs[0].is_array and node.inputs[0] not in uniform:
+                node.kind = Kind.SUM
+            continue
+        terms: list[Value] = []
+        for value in node.inputs:
+            if value.node is not None and value.node.kind is Kind.SUM and uses[value] == 1:
+                node.kind = Kind.SUM
+                terms += value.node.inputs
+                value.node.inputs = []
+            else:
+                terms.append(value)
+        node.inputs = terms
+
+
+def classify(graph: Graph) -> None:
+    """Sets the kind of each node."""
+    for node in graph.nodes:
+        operands, results = ([v.aval for v in vs] for vs in (node.inputs, node.outputs))
+        if is_elementwise(node.eqn.primitive.name, operands, results):
+            node.kind = Kind.MAP
+    _keep_booleans_in_registers(graph)
+    _mark_sums(graph)
+    graph.nodes = live(graph.nodes, graph.outputs)
+
+
+def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
+    """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
+    uniform = uniform_values(graph.nodes)
+    by_dtype: dict[str, set[str]] = collections.defaultdict(set)
+    by_operation: collections.Counter[str] = collections.Counter()
+    for node in graph.nodes:
+        arrays = [v for v in node.inputs + node.outputs if v.is_array and v not in uniform]
+        if node.kind is not Kind.XLA or not arrays:
+            continue
+        name = node.eqn.primitive.name
+        if refused := next((v for v in arrays if v.dtype not in ops.STORABLE), None):
+            by_dtype[str(refused.dtype)].add(name)
+        else:
+            by_operation[name] += 1
+    return (
+        [
+            f"{', '.join(sorted(names))}: kernels do not load or store {dtype} arrays"
+            for dtype, names in by_dtype.items()
+        ],
+        [
+            f"{count} x a function that asked for implementation='xla'"
+            if name == "jaxfused"
+            else f"{count} x {name}: not one of the kernels' elementwise operations or whole sums"
+            for name, count in by_operation.items()
+        ],
+    )

@@ -1,0 +1,155 @@
+"""A jaxpr as a flat graph: calls inlined, equal expressions merged, dead code dropped."""
+
+import dataclasses
+import enum
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+# Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after
+# differentiation, so custom derivatives and rematerialisation no longer matter.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "jaxfused": "jaxpr",
+}
+
+
+class Kind(enum.Enum):
+    XLA = enum.auto()  # Stays ordinary JAX.
+    MAP = enum.auto()  # Elementwise over an array.
+    SUM = enum.auto()  # The total of every element of its inputs, arrays and scalars alike.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: Any
+    node: "Node | None" = None
+    constant: Any = None
+
+    @property
+    def size(self) -> int:
+        return getattr(self.aval, "size", 0)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.aval.dtype
+
+    @property
+    def is_array(self) -> bool:
+        return self.size > 1
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.node is not None and self.node.kind is Kind.MAP
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    eqn: core.JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value]
+    order: int
+    kind: Kind = Kind.XLA
+
+
+@dataclasses.dataclass
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+
+def callee(eqn: Any) -> Any:
+    """The jaxpr that an equation does nothing but call, else None."""
+    name = eqn.primitive.name
+    if name not in CALLS or (name == "jaxfused" and eqn.params["route"].implementation == "xla"):
+        return None
+    return eqn.params[CALLS[name]]
+
+
+def _is_zero(value: Value) -> bool:
+    while value.node and value.node.eqn.primitive.name in (
+        "broadcast_in_dim",
+        "convert_element_type",
+    ):
+        value = value.node.inputs[0]
+    return value.constant is not None and value.size == 1 and not np.any(value.constant)
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._known: dict[Hashable, list[Value]] = {}
+        self._scalars: dict[Hashable, Value] = {}
+
+    def constant(self, value: Any, aval: Any) -> Value:
+        fresh = Value(aval, constant=value)
+        if fresh.size != 1 or not isinstance(fresh.dtype, np.dtype):
+            return fresh
+        return self._scalars.setdefault((aval, np.asarray(value, aval.dtype).tobytes()), fresh)
+
+    def inline(self, called: Any, args: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = getattr(called, "jaxpr", called), getattr(called, "consts", ())
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        env.update(
+            (v, self.constant(c, v.aval)) for v, c in zip(jaxpr.constvars, consts, strict=True)
+        )
+
+        def read(atom: Any) -> Value:
+            return (
+                self.constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+            )
+
+        for eqn in jaxpr.eqns:
+            env.update(zip(eqn.outvars, self.add(eqn, list(map(read, eqn.invars))), strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def add(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+        if (called := callee(eqn)) is not None:
+            return self.inline(called, inputs)
+        if eqn.primitive.name == "jaxfused_missed":
+            return inputs
+        if eqn.primitive.name == "optimization_barrier" and not any(v.is_array for v in inputs):
+            return inputs  # A hint about XLA's fusion of scalars, which would hide sums of sums.
+        if eqn.primitive.name in ("add", "or"):
+            # A frozen leaf gets an update of zeros, and should cost no pass over its memory.
+            for value, other in inputs, inputs[::-1]:
+                if value.is_array and value.aval == eqn.outvars[0].aval and _is_zero(other):
+                    return [value]
+        # Equations without inputs are not merged: `jnp.empty` and the like want their own buffer.
+        key = (eqn.primitive, tuple(eqn.params.items()), *inputs) if inputs else object()
+        try:
+            outputs = self._known.setdefault(key, [])
+        except TypeError:  # A parameter is unhashable.
+            outputs = []
+        if not outputs:
+            node = Node(eqn, inputs, outputs, len(self.nodes))
+            outputs.extend(Value(v.aval, node) for v in eqn.outvars)
+            self.nodes.append(node)
+        return outputs
+
+
+def live(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
+    """The nodes that the outputs depend on, in order."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]
+
+
+def build(jaxpr: Any) -> Graph:
+    """The graph of a closed jaxpr that has no effects."""
+    builder = _Builder()
+    inputs = [Value(aval) for aval in jaxpr.in_avals]
+    outputs = builder.inline(jaxpr, inputs)
+    return Graph(inputs, live(builder.nodes, outputs), outputs)

@@ -1,0 +1,165 @@
+"""Surgery on closed jaxprs, alike on JAX versions with and without a `ClosedJaxpr` class."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax._src import checkify
+from jax._src.interpreters import partial_eval as pe
+from jax.extend import core
+
+_JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+
+
+def _close(jaxpr: Any) -> Any:
+    return core.ClosedJaxpr(jaxpr, ())
+
+
+def _with_inputs(jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any]) -> Any:
+    unnamed = jaxpr.debug_info.with_unknown_names()
+    return _close(core.Jaxpr([], list(invars), jaxpr.outvars, list(eqns), jaxpr.effects, unnamed))
+
+
+def is_pure(closed: Any) -> bool:
+    """Whether a jaxpr has no effects, and none of the types that JAX expands before lowering."""
+    return not closed.effects and not closed.jaxpr.is_high
+
+
+def lift_consts(closed: Any) -> Any:
+    """The pure jaxpr with its constants, which may be tracers, as its last inputs."""
+    jaxpr = closed.jaxpr
+    return _with_inputs(jaxpr, [*jaxpr.invars, *jaxpr.constvars], jaxpr.eqns)
+
+
+def lift_literals(closed: Any) -> tuple[Any, list[np.ndarray]]:
+    """The pure jaxpr with its floating-point literals as last inputs, and their values."""
+    lifted: dict[Hashable, tuple[Any, np.ndarray]] = {}
+
+    def lift(atom: Any) -> Any:
+        aval = atom.aval
+        if not isinstance(atom, core.Literal) or not jnp.issubdtype(aval.dtype, jnp.floating):
+            return atom
+        value = np.asarray(atom.val, aval.dtype)
+        return lifted.setdefault((aval, value.tobytes()), (core.Var(aval), value))[0]
+
+    def lift_from(eqn: Any) -> Any:
+        if eqn.primitive.name == "jaxfused":
+            inner, values = lift_literals(eqn.params["jaxpr"])
+            literals = map(core.Literal, values, inner.in_avals[len(eqn.invars) :])
+            eqn = eqn.replace(invars=[*eqn.invars, *literals], params=eqn.params | {"jaxpr": inner})
+        return eqn.replace(invars=list(map(lift, eqn.invars)))
+
+    eqns = list(map(lift_from, closed.jaxpr.eqns))
+    invars = [*closed.jaxpr.invars, *(var for var, _ in lifted.values())]
+    return _with_inputs(closed.jaxpr, invars, eqns), [value for _, value in lifted.values()]
+
+
+def prune(closed: Any, used: Sequence[bool]) -> tuple[Any, list[bool]]:
+    """The jaxpr of the used outputs alone, and which inputs it still has."""
+    jaxpr, used_inputs = pe.dce_jaxpr(closed.jaxpr, used)
+    return _close(jaxpr), used_inputs
+
+
+def equations(called: Any) -> Iterator[Any]:
+    """Every equation of a jaxpr and of the jaxprs inside it."""
+    todo, seen = [getattr(called, "jaxpr", called)], set()
+    while todo:
+        jaxpr = todo.pop()
+        if id(jaxpr) not in seen:
+            seen.add(id(jaxpr))
+            yield from jaxpr.eqns
+            todo += core.subjaxprs(jaxpr)
+
+
+def map_params(called: Any, change: Callable[[Any], dict[str, Any]]) -> Any:
+    """The jaxpr with `change(eqn)` merged into the parameters of each equation, at any depth."""
+    done: dict[int, Any] = {}
+
+    def visit(x: Any) -> Any:
+        if type(x) is tuple and x and isinstance(x[0], _JAXPRS):
+            return tuple(map(visit, x))
+        if not isinstance(x, _JAXPRS):
+            return x
+        if id(x) not in done:
+            done[id(x)] = rewrite(x) if any(map(change, equations(x))) else x
+        return done[id(x)]
+
+    def rewrite(x: Any) -> Any:
+        if not isinstance(x, core.Jaxpr):
+            return core.ClosedJaxpr(rewrite(x.jaxpr), x.consts)
+        params = ({k: visit(v) for k, v in e.params.items()} | change(e) for e in x.eqns)
+        return x.replace(eqns=[e.replace(params=p) for e, p in zip(x.eqns, params, strict=True)])
+
+    return visit(called)
+
+
+class _Identity:
+    """Compares any object by identity, and keeps it alive so that its id is not used again."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def fingerprint(closed: Any) -> Hashable:
+    """A key that is equal for two jaxprs only if they evaluate alike."""
+    done: dict[int, Hashable] = {}
+
+    def of_param(x: Any) -> Hashable:
+        if isinstance(x, tuple):
+            return tuple(map(of_param, x))
+        if isinstance(x, _JAXPRS):
+            if id(x) not in done:
+                done[id(x)] = of_jaxpr(getattr(x, "jaxpr", x), getattr(x, "consts", ()))
+            return done[id(x)]
+        return x if isinstance(x, Hashable) else _Identity(x)
+
+    def of_jaxpr(jaxpr: Any, consts: Sequence[Any]) -> Hashable:
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        number = {
+            var: i for i, var in enumerate([*inputs, *(v for e in jaxpr.eqns for v in e.outvars)])
+        }
+
+        def of_atom(atom: Any) -> Hashable:
+            is_literal = isinstance(atom, core.Literal)
+            return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else number[atom]
+
+        def of_eqn(eqn: Any) -> Hashable:
+            params = eqn.params
+            if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+                params = {"call_jaxpr": params["call_jaxpr"]}  # The rules are new at each trace.
+            return eqn.primitive, of_param(tuple(params.items())), *map(of_atom, eqn.invars)
+
+        return (
+            tuple(var.aval for var in inputs),
+            tuple(map(_Identity, consts)),
+            tuple(map(of_eqn, jaxpr.eqns)),
+            tuple(map(of_atom, jaxpr.outvars)),
+        )
+
+    return of_param(closed)
+
+
+def register_call(primitive: core.Primitive, prune_rule: Callable[[list[bool], Any], Any]) -> None:
+    """Gives a primitive that calls its parameter `jaxpr` a dead-code rule and a checkify rule."""
+
+    def check(*args: Any, jaxpr: Any, **_: Any) -> Any:
+        # From JAX 0.11 on, a context comes first.
+        split = len(args) - len(jaxpr.in_avals)
+        *context, error, enabled_errors = args[:split]
+        return checkify.checkify_jaxpr(*context, jaxpr, enabled_errors, error, *args[split:])
+
+    checkify.error_checks[primitive] = check
+    # JAX 0.12 passes one more argument before the equation.
+    pe.dce_rules[primitive] = lambda used, *rest: prune_rule(used, rest[-1])
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, or run one by one."""
+    return isinstance(core.find_top_trace(()), pe.DynamicJaxprTrace)

@@ -1,0 +1,115 @@
+"""Lets unchanged optax code reach the kernels, by looking ahead and back from `jit`'s tracers.
+
+Looking ahead: Python tries `u.__radd__(p)` first when the type of `u` is a subclass of the type of
+`p`. So `p + u` can hand back the parameter that a kernel wrote, while `u` stays an ordinary tracer
+in every other use.
+
+Looking back: a tracer remembers the equation that made it, so the casts and scalings that led to
+a gradient can be done again inside a kernel, and need never reach memory.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import partial_eval as pe
+
+from jaxfused._warnings import warn
+
+
+@functools.cache
+def _subclasses() -> tuple[Any, Any]:
+    base: Any = pe.DynamicJaxprTracer
+
+    class Update(base):
+        __slots__ = ("_param", "_total")
+
+        def __add__(self, other: Any) -> Any:
+            return self._total if other is self._param else base.__add__(self, other)
+
+        def __radd__(self, other: Any) -> Any:
+            return self._total if other is self._param else base.__radd__(self, other)
+
+    class Total(base):
+        __slots__ = ("_rounded",)
+
+        def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+            if (
+                not args
+                and not kwargs
+                and isinstance(dtype, np.dtype)
+                and dtype == self._rounded.dtype
+            ):
+                return self._rounded
+            return jnp.astype(self, dtype, *args, **kwargs)
+
+    return Update, Total
+
+
+def _copy_as(subclass: Any, tracer: Any, **slots: Any) -> Any:
+    copy = subclass(tracer._trace, tracer.aval, tracer.val, tracer._line_info, tracer.parent)
+    for name, value in slots.items():
+        setattr(copy, name, value)
+    return copy
+
+
+def _is_jit_tracer(x: Any) -> bool:
+    return isinstance(x, pe.DynamicJaxprTracer)
+
+
+def knowing_sum(update: Any, param: Any, total: Any, rounded: Any) -> Any:
+    """`update`, for which `param + update` is `total`, and that in `param`'s dtype `rounded`."""
+    if not (_is_jit_tracer(update) and _is_jit_tracer(total)):
+        return update
+    update_class, total_class = _subclasses()
+    if rounded is not None:
+        total = _copy_as(total_class, total, _rounded=rounded)
+    return _copy_as(update_class, update, _param=param, _total=total)
+
+
+def origin(x: Any) -> tuple[Any, list[Any]] | None:
+    """The equation that made a tracer of `jit`, and its operands, with literals as their values."""
+    if not _is_jit_tracer(x) or x.parent is None:
+        return None
+    operands = x.parent.in_tracers
+    return x.parent, [t.val.val if isinstance(t.val, core.Literal) else t for t in operands]
+
+
+def result_index(x: Any) -> int:
+    """Which result of its `origin` a tracer is."""
+    return x.parent.outvars.index(x.val)
+
+
+def _self_check() -> bool:
+    results = []
+
+    def trial(narrow: jax.Array, total: jax.Array, rounded: jax.Array) -> jax.Array:
+        param, wide = narrow, narrow.astype(jnp.float32)
+        update = knowing_sum(wide, param, total, rounded)
+        made_by = origin(update)
+        results.append(jnp.asarray(param + update).astype(param.dtype) is rounded)
+        results.append(made_by is not None and made_by[1][0] is narrow and result_index(wide) == 0)
+        return total + update
+
+    narrow, wide = (jax.ShapeDtypeStruct((2,), dtype) for dtype in (jnp.bfloat16, jnp.float32))
+    names = [eqn.primitive.name for eqn in jax.make_jaxpr(trial)(narrow, wide, narrow).eqns]
+    return all(results) and names[-2:] == ["convert_element_type", "add"]
+
+
+@functools.cache
+def work() -> bool:
+    """Whether this version of JAX behaves as this module expects. If not, warns once."""
+    try:
+        if _self_check():
+            return True
+        detail = ""
+    except Exception as error:  # A private interface can change in any way.
+        detail = f" ({type(error).__name__}: {error})"
+    warn(
+        f"jaxfused cannot follow `optax.apply_updates` on JAX {jax.__version__}{detail}, so "
+        "`update` runs on plain XLA. `jaxfused.step` and `jaxfused.fuse_fn` still use the kernels."
+    )
+    return False

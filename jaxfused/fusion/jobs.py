@@ -1,0 +1,93 @@
+"""Splits one stage's work into jobs: all that is computed, element by element, for one leaf."""
+
+import dataclasses
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from jaxfused.fusion.graph import Node, Value
+from jaxfused.pallas.spec import Op
+
+# Work that shares an array shares a job, up to this many arrays. Past it registers would spill,
+# as when one array enters the update of every leaf.
+MAX_ARRAYS = 24
+
+
+class Sink(NamedTuple):
+    """A value that a stage must store or, if `total` is given, add into that sum."""
+
+    value: Value
+    total: Node | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """Sinks, and the arrays in memory that they are computed from."""
+
+    sinks: list[Sink]
+    reads: set[Value]
+
+
+class Recipe(NamedTuple):
+    """A job as a program over numbered registers, and the values that the registers stand for."""
+
+    arrays: list[Value]
+    scalars: list[Value]
+    ops: tuple[Op, ...]
+    stores: dict[Value, int]
+    sums: list[tuple[Node, int]]
+
+
+def _walk(roots: Sequence[Value], stored: Container[Value]) -> tuple[list[Value], list[Value]]:
+    """The operands that the roots come from, and the values between, each after its inputs.
+
+    The order follows the expressions' structure alone, so equal work gives equal programs.
+    """
+    operands, computed, seen = [], [], set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        value, finished = stack.pop()
+        if finished:
+            computed.append(value)
+        elif value not in seen:
+            seen.add(value)
+            if value.node is not None and value.is_mapped and value not in stored:
+                stack.append((value, True))
+                stack.extend((v, False) for v in reversed(value.node.inputs))
+            else:
+                operands.append(value)
+    return operands, computed
+
+
+def split(sinks: Sequence[Sink], stored: Container[Value]) -> list[Job]:
+    """Groups the sinks that read the same arrays. `stored` is what earlier stages wrote."""
+    jobs: dict[Job, None] = {}
+    reader: dict[Value, Job] = {}
+    for sink in sinks:
+        reads = [v for v in _walk([sink.value], stored)[0] if v.is_array]
+        job = Job([], set(reads))
+        for other in dict.fromkeys(reader[v] for v in reads if v in reader):
+            if len(job.reads | other.reads) <= MAX_ARRAYS:
+                job.sinks += other.sinks
+                job.reads |= other.reads
+                del jobs[other]
+        job.sinks.append(sink)
+        jobs[job] = None
+        reader.update(dict.fromkeys(job.reads, job))
+    return list(jobs)
+
+
+def describe(job: Job, stored: Container[Value]) -> Recipe:
+    """Numbers a job's registers."""
+    operands, computed = _walk([sink.value for sink in job.sinks], stored)
+    arrays = [v for v in operands if v.is_array]
+    scalars = [v for v in operands if not v.is_array]
+    register = {v: i for i, v in enumerate([*arrays, *scalars, *computed])}
+    ops = []
+    for value in computed:
+        assert value.node is not None
+        name, params = value.node.eqn.primitive.name, value.node.eqn.params
+        args = tuple(register[v] for v in value.node.inputs)
+        ops.append(Op(name, args, value.dtype, params["y"] if name == "integer_pow" else None))
+    stores = {s.value: register[s.value] for s in job.sinks if s.total is None}
+    sums = [(s.total, register[s.value]) for s in job.sinks if s.total is not None]
+    return Recipe(arrays, scalars, tuple(ops), stores, sums)

@@ -1,0 +1,121 @@
+"""The primitive that holds a fused function as a jaxpr, and its rules but for the lowering."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching
+
+from jaxfused._warnings import warn
+from jaxfused.fusion import missed
+from jaxfused.fusion import route as routes
+from jaxfused.fusion.internals import jaxprs
+from jaxfused.fusion.route import Route
+
+fused_p = core.Primitive("jaxfused")
+fused_p.multiple_results = True
+fused_p.def_abstract_eval(lambda *_, jaxpr, route: list(jaxpr.out_avals))
+
+
+def impose(jaxpr: Any, implementation: routes.Implementation) -> Any:
+    """The jaxpr with every fused function inside it set to this implementation."""
+
+    def change(eqn: Any) -> dict[str, Any]:
+        route = eqn.params.get("route")
+        if not isinstance(route, Route) or route.implementation == implementation:
+            return {}
+        return {"route": dataclasses.replace(route, implementation=implementation)}
+
+    return jaxprs.map_params(jaxpr, change)
+
+
+def bind(closed: Any, operands: Sequence[Any], route: Route) -> list[Any]:
+    """Runs a traced function, fused where it can be. The outermost explicit choice wins."""
+    if route.implementation is not None:
+        closed = impose(closed, route.implementation)
+    elif any(
+        eqn.primitive is fused_p and eqn.params["route"].implementation == "pallas"
+        for eqn in jaxprs.equations(closed)
+    ):
+        route = dataclasses.replace(route, implementation="pallas")
+    if not jaxprs.is_pure(closed):
+        return missed.mark(core.jaxpr_as_fun(closed)(*operands), route, routes.EFFECTS)
+    return fused_p.bind(*operands, *closed.consts, jaxpr=jaxprs.lift_consts(closed), route=route)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A jaxpr and its route, equal to any other that evaluates alike."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    fingerprint: Hashable
+    route: Route
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(call: _Call) -> Callable[..., list[jax.Array]]:
+    def fused(*operands: jax.Array) -> list[jax.Array]:
+        return fused_p.bind(*operands, jaxpr=call.jaxpr, route=call.route)
+
+    return jax.jit(fused)
+
+
+@fused_p.def_impl
+def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
+    """Outside `jit` the function was traced anew, so it is known again by its structure.
+
+    Its numbers become operands: a learning rate that Python changes does not compile again.
+    """
+    if any(
+        jax.config.values[f"jax_{flag}"] for flag in ("disable_jit", "debug_nans", "debug_infs")
+    ):
+        if route.implementation == "pallas":
+            warn(f"This step runs on plain XLA, because {routes.DEBUGGING}")
+        return core.jaxpr_as_fun(impose(jaxpr, "xla"))(*operands)
+    jaxpr, literals = jaxprs.lift_literals(jaxpr)
+    return _compiled(_Call(jaxpr, jaxprs.fingerprint(jaxpr), route))(*operands, *literals)
+
+
+def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    jaxpr, used_inputs = jaxprs.prune(eqn.params["jaxpr"], used)
+    route = eqn.params["route"]
+    route = dataclasses.replace(route, updates=sum(used[: route.updates]), pruned=True)
+    return used_inputs, eqn.replace(
+        invars=[v for v, keep in zip(eqn.invars, used_inputs, strict=True) if keep],
+        outvars=[v for v, keep in zip(eqn.outvars, used, strict=True) if keep],
+        params={"jaxpr": jaxpr, "route": route},
+    )
+
+
+def _batch(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any, route: Route
+) -> tuple[list[Any], list[int | None]]:
+    batched, out_dims = batching.batch_jaxpr_axes(
+        impose(jaxpr, "xla"), axis, dims, [batching.zero_if_mapped] * len(jaxpr.out_avals)
+    )
+    results = missed.mark(core.jaxpr_as_fun(batched)(*operands), route, routes.VMAP)
+    return results, [0 if is_batched else None for is_batched in out_dims]
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, route: Route
+) -> tuple[list[Any], list[Any]]:
+    nonzero = [not isinstance(t, ad.Zero) for t in tangents]
+    derivative, nonzero_out = ad.jvp_jaxpr(impose(jaxpr, "xla"), nonzero, False)
+    given = (t for t, keep in zip(tangents, nonzero, strict=True) if keep)
+    results = core.jaxpr_as_fun(derivative)(*primals, *given)
+    found = iter(results[len(nonzero_out) :])
+    return missed.mark(results[: len(nonzero_out)], route, routes.GRAD), [
+        next(found) if keep else ad.Zero(aval.to_tangent_aval())
+        for aval, keep in zip(jaxpr.out_avals, nonzero_out, strict=True)
+    ]
+
+
+jaxprs.register_call(fused_p, _prune)
+batching.fancy_primitive_batchers[fused_p] = _batch
+ad.primitive_jvps[fused_p] = _jvp

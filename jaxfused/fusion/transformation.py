@@ -1,0 +1,156 @@
+"""`step` and `fuse`: "update, then apply" as one fused function, also behind optax's interface."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath, keystr
+
+from jaxfused import _trees
+from jaxfused.fusion import route as routes
+from jaxfused.fusion.function import Traced, fuse_fn, runs_in_python
+from jaxfused.fusion.internals import jaxprs, tracers
+from jaxfused.fusion.route import Implementation, Route
+
+
+def _checked(tx: Any) -> optax.GradientTransformationExtraArgs:
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"`tx` must be a gradient transformation, such as `jaxfused.adamw(1e-3)`, "
+            f"but is {tx!r}."
+        )
+    inner = optax.with_extra_args_support(tx)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        _trees.check_shapes(updates, params, "params", per_example=True)
+        return inner.update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _apply(params: Any, updates: Any) -> Any:
+    """`optax.apply_updates`, for trees with None and static leaves, under strict promotion too."""
+    _trees.check_paths(updates, params, "params")
+    by_path = _trees.by_path(updates)
+
+    def apply(path: KeyPath, param: Any) -> Any:
+        update = by_path.get(path)
+        if update is None or _trees.is_float0(update):
+            return param
+        if jnp.shape(update) != jnp.shape(param):
+            raise ValueError(
+                f"The update of `params{keystr(path)}` has shape {jnp.shape(update)}, "
+                f"but the parameter has shape {jnp.shape(param)}."
+            )
+        with jax.numpy_dtype_promotion("standard"):
+            param = jnp.asarray(param)
+            return (param + update).astype(param.dtype)
+
+    return jax.tree.map_with_path(apply, params)
+
+
+def step(
+    tx: optax.GradientTransformation,
+    grads: Any,
+    state: Any,
+    params: Any,
+    *,
+    implementation: Implementation = None,
+    **extra_args: Any,
+) -> tuple[Any, Any]:
+    """`tx.update` and `optax.apply_updates` as one fused function, for any transformation.
+
+    Returns the new parameters and the new state. A leaf whose gradient is None stays as it is.
+    `extra_args` go to `tx.update`; see `fuse_fn` for `implementation`.
+
+    >>> tx, params = optax.sgd(0.5), jnp.ones(2)
+    >>> params, state = jaxfused.step(tx, jnp.ones(2), tx.init(params), params)
+    >>> print(params)
+    [0.5 0.5]
+    """
+    inner = _checked(tx)
+    if params is None:
+        raise ValueError("`params` is None, but `step` needs the parameters to update them.")
+
+    def update_and_apply(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, Any]:
+        updates, state = inner.update(grads, state, params, **extra_args)
+        return _apply(params, updates), state
+
+    return fuse_fn(update_and_apply, implementation=implementation)(
+        params, state, grads, extra_args
+    )
+
+
+def _sums(params: Any, updates: Any) -> list[tuple[Any, Any] | None]:
+    """For each leaf of `updates`: exactly `param + update` and, if that is wider, its rounding."""
+    by_path = _trees.by_path(params)
+
+    def add(path: KeyPath, update: Any) -> tuple[Any, Any] | None:
+        param: Any = by_path.get(path)
+        if not (_trees.is_array(param) and _trees.is_array(update)) or param.shape != update.shape:
+            return None
+        try:
+            total = param + update
+        except (TypeError, ValueError):  # The user's own `+`, if there is one, will say why.
+            return None
+        narrows = total.dtype != param.dtype and jnp.iscomplexobj(total) == jnp.iscomplexobj(param)
+        return total, total.astype(param.dtype) if narrows else None
+
+    return [add(path, update) for path, update in jax.tree.leaves_with_path(updates)]
+
+
+def fuse(
+    tx: optax.GradientTransformation, *, implementation: Implementation = None
+) -> optax.GradientTransformationExtraArgs:
+    """Any gradient transformation, with the same state and numbers, fused as a whole.
+
+    Under `jit`, `params + updates` gives parameters that a kernel wrote in place, and the updates
+    never reach memory. Where they are used otherwise, the step runs on plain XLA, and on a GPU a
+    `NotFusedWarning` says why. See `fuse_fn` for `implementation`.
+
+    >>> tx, params = jaxfused.fuse(optax.sgd(0.5, momentum=0.9)), jnp.ones(2)
+    >>> updates, state = tx.update(jnp.ones(2), tx.init(params), params)
+    >>> print(optax.apply_updates(params, updates))
+    [0.5 0.5]
+    """
+    routes.check_implementation(implementation)
+    inner = _checked(tx)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if runs_in_python(implementation):
+            return inner.update(updates, state, params, **extra_args)
+        staging = jaxprs.is_staging()
+        look_ahead = params is not None and staging and tracers.work()
+
+        def update_and_sum(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, ...]:
+            updates, state = inner.update(grads, state, params, **extra_args)
+            return updates, _sums(params, updates) if look_ahead else None, state
+
+        traced = Traced(update_and_sum, params, state, updates, extra_args)
+        if not look_ahead:
+            miss = routes.NO_PARAMS if params is None else routes.OUTSIDE_JIT
+            chosen = implementation if tracers.work() else implementation or "xla"
+            updates, _, state = traced.run(Route(chosen, miss=miss))
+            return updates, state
+        types = [
+            x
+            for x in jax.tree.leaves(traced.result_types[0])
+            if isinstance(x, jax.ShapeDtypeStruct)
+        ]
+        elements = sum(
+            math.prod(x.shape) for x in types if all(isinstance(n, int) for n in x.shape)
+        )
+        updates, sums, state = traced.run(
+            Route(implementation, updates=len(types), elements=elements)
+        )
+        by_path, totals = _trees.by_path(params), iter(sums)
+
+        def dress(path: KeyPath, update: Any) -> Any:
+            total = next(totals)
+            return update if total is None else tracers.knowing_sum(update, by_path[path], *total)
+
+        return jax.tree.map_with_path(dress, updates), state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)

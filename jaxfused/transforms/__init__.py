@@ -1,0 +1,1 @@
+"""Each optimizer's maths, in plain `jnp`. Private."""

@@ -1,0 +1,75 @@
+"""Checks of hyperparameters. Traced values pass, since they have no value yet."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxfused._trees import is_numeric
+from jaxfused._warnings import warn
+
+
+def known_value(name: str, value: Any) -> float | None:
+    """A scalar hyperparameter as a float, or None if it is traced."""
+    if not is_numeric(value) or np.size(value) != 1 or jnp.iscomplexobj(value):
+        raise TypeError(f"`{name}` must be a real number, but is {value!r}.")
+    return None if isinstance(value, jax.core.Tracer) else float(np.asarray(value).item())
+
+
+def check_not_negative(name: str, value: Any) -> None:
+    known = known_value(name, value)
+    if known is not None and not known >= 0:
+        raise ValueError(f"`{name}` must be 0 or more, but is {known}.")
+
+
+def check_finite_or_schedule(name: str, value: Any) -> None:
+    if callable(value):
+        return
+    if not is_numeric(value):
+        raise TypeError(f"`{name}` must be a number or a schedule, but is {value!r}.")
+    if np.size(value) == 1 and not math.isfinite(known := known_value(name, value) or 0):
+        raise ValueError(f"`{name}` must be finite, but is {known}.")
+
+
+def check_decay(name: str, value: Any) -> None:
+    """A moving average's decay rate lies in [0, 1)."""
+    known = known_value(name, value)
+    if _is_narrow(value):
+        warn(
+            f"`{name}` is {value.dtype}, which rounds a decay rate such as 0.999 coarsely or to 1, "
+            "where the updates are NaN. With `optax.inject_hyperparams`, pass "
+            "`hyperparam_dtype=jnp.float32`.",
+            UserWarning,
+        )
+    elif known is not None and not 0 <= known < 1 - 2.0**-25:  # Above that, float32 makes it 1.
+        raise ValueError(f"`{name}` must be at least 0 and less than 1 in float32, but is {known}.")
+
+
+def _is_narrow(value: Any) -> bool:
+    dtype = getattr(value, "dtype", np.dtype(float))
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def widen(value: Any) -> Any:
+    """A scalar in at least float32. Python numbers stay, so that `1 - value` is exact."""
+    if isinstance(value, int | float):
+        return float(value)
+    value = jnp.reshape(value, ())
+    is_wide = jnp.issubdtype(value.dtype, jnp.floating) and not _is_narrow(value)
+    return value if is_wide else value.astype(jnp.float32)
+
+
+def storage_dtype(name: str, dtype: DTypeLike | None) -> np.dtype | None:
+    """A requested dtype of state, checked."""
+    if dtype is None:
+        return None
+    try:
+        canonical = jax.dtypes.canonicalize_dtype(dtype)
+    except TypeError as error:
+        raise TypeError(f"`{name}` must be a dtype, but is {dtype!r}.") from error
+    if not jnp.issubdtype(canonical, jnp.inexact):
+        raise ValueError(f"`{name}` must be a floating-point dtype, but is {canonical}.")
+    return np.dtype(canonical)

@@ -1,0 +1,122 @@
+"""The dtypes of arithmetic, state and updates, and the leaves that are never updated."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.tree_util import KeyPath, keystr
+
+from jaxfused import _trees
+
+
+def dtype_of(leaf: Any) -> np.dtype:
+    return leaf.dtype if _trees.is_float0(leaf) else jax.typeof(leaf).dtype
+
+
+def is_inexact(leaf: Any) -> bool:
+    return _trees.is_numeric(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.inexact)
+
+
+def arithmetic_dtype(*dtypes: np.dtype) -> np.dtype:
+    """float32, or the wider or complex dtype that holds every one of these."""
+    wide = (d for d in dtypes if jnp.issubdtype(d, jnp.inexact) and d.itemsize >= 4)
+    return functools.reduce(np.promote_types, wide, np.dtype(np.float32))
+
+
+def lacks_range(dtype: np.dtype) -> bool:
+    """Whether the square of an ordinary gradient would underflow in this dtype."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and dtype != jnp.bfloat16
+
+
+def init_moment(params: Any, dtype: np.dtype | None) -> Any:
+    """Zeros in `dtype`, by default each parameter's own, or float32 where that lacks the range."""
+
+    def zeros(param: Any) -> jax.Array:
+        own = dtype_of(param)
+        if dtype is None or jnp.issubdtype(own, jnp.complexfloating):
+            return jnp.zeros_like(param, np.float32 if lacks_range(own) else own)
+        return jnp.zeros_like(param, dtype)
+
+    return jax.tree.map(zeros, params)
+
+
+@jax.custom_jvp
+def _round_unbiased(x: jax.Array, step: jax.Array) -> jax.Array:
+    """float32 to bfloat16, up or down at random, so that the mean is `x`.
+
+    The noise is a hash of the value's bits and the step, which needs no key and no position.
+    """
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    noise = (bits ^ (step.astype(jnp.uint32) * np.uint32(0x9E3779B9))) * np.uint32(0x85EBCA6B)
+    noise = (noise ^ (noise >> np.uint32(15))) * np.uint32(0xC2B2AE35)
+    rounded = (bits + (noise >> np.uint32(16))) & np.uint32(0xFFFF0000)
+    finite = lax.select(lax.is_finite(x), lax.bitcast_convert_type(rounded, jnp.float32), x)
+    return finite.astype(jnp.bfloat16)
+
+
+_round_unbiased.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16), None)
+
+
+def store_average(new: jax.Array, old: jax.Array, step: jax.Array, *, slow: bool) -> jax.Array:
+    """A moving average in the type of its old value.
+
+    A slow one moves by less than half of bfloat16's last place a step, so rounding it to nearest
+    would hold it still.
+    """
+    if slow and old.dtype == jnp.bfloat16:
+        new = _round_unbiased(new.astype(jnp.float32), step)
+    if jax.typeof(old).weak_type:
+        return lax.convert_element_type_p.bind(
+            new, new_dtype=old.dtype, weak_type=True, sharding=None
+        )
+    return new.astype(old.dtype)
+
+
+def widened(
+    tx: optax.GradientTransformation, stand_in: Callable[[Any], Any]
+) -> optax.GradientTransformationExtraArgs:
+    """Gives `tx` parameters of at least float32, and rounds its updates to the parameters' dtypes.
+
+    Integer and boolean leaves, and leaves with `float0` gradients, get updates of zero.
+    `stand_in(state)` gives the dtypes of the updates in a call without parameters.
+    """
+    inner = optax.with_extra_args_support(tx)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if params is not None:
+            _trees.check_paths(updates, params, "params")
+            _trees.check_shapes(updates, params, "params")
+        grads, wide_params = _trees.by_path(updates), params
+
+        def widen(path: KeyPath, param: Any) -> Any:
+            if path not in grads:
+                return param
+            if not _trees.is_numeric(param):
+                raise TypeError(f"`params{keystr(path)}` must be an array, but is {param!r}.")
+            return jnp.asarray(param).astype(
+                arithmetic_dtype(dtype_of(param), dtype_of(grads[path]))
+            )
+
+        for path, grad in grads.items():
+            if not (_trees.is_numeric(grad) or _trees.is_float0(grad)):
+                raise TypeError(f"`grads{keystr(path)}` must be an array or None, but is {grad!r}.")
+        if params is not None:
+            wide_params = jax.tree.map_with_path(widen, params)
+        wide_updates, new_state = inner.update(updates, state, wide_params, **extra_args)
+        targets = _trees.by_path(stand_in(state) if params is None else params)
+
+        def narrow(path: KeyPath, wide: jax.Array) -> jax.Array:
+            target = targets[path]
+            if _trees.is_float0(grads[path]) or not is_inexact(target):
+                # Adding -0.0 keeps the bits of every float; adding 0.0 would turn -0.0 into 0.0.
+                return jnp.full_like(target, -0.0)
+            return wide.astype(dtype_of(target))
+
+        return jax.tree.map_with_path(narrow, wide_updates), new_state
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)

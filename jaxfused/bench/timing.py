@@ -1,0 +1,100 @@
+"""Compiles contestants, and times them in turn."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclasses.dataclass
+class Contestant:
+    """`advance` runs `steps` steps and waits for them. `outcome` is checked against optax's."""
+
+    advance: Callable[[], None]
+    outcome: Callable[[], list[jax.Array]]
+    compile_s: float | None = None
+    temporary_bytes: int | None = None
+    kernels: int | None = None
+
+
+class Program:
+    """`carry = step(carry, *constants)`, many times, and what it costs to compile."""
+
+    def __init__(
+        self, step: Callable[..., Any], args: Any, steps: int, *, loop: bool, donate: bool
+    ) -> None:
+        def looped(carry: Any, *constants: Any) -> Any:
+            def body(_: jax.Array, values: Any) -> Any:
+                # Without the barrier XLA would hoist the gradients' norm out of the loop.
+                carry, constants = lax.optimization_barrier(values)
+                return step(carry, *constants), constants
+
+            return lax.fori_loop(0, steps, body, (carry, constants))[0]
+
+        self._calls = 1 if loop else steps
+        started = time.perf_counter()
+        jitted = jax.jit(looped if loop else step, donate_argnums=(0,) if donate else ())
+        self._lowered = jitted.lower(*args)
+        self._compile_s = time.perf_counter() - started
+
+    def compile(self) -> None:
+        started = time.perf_counter()
+        self._compiled = self._lowered.compile()
+        self._compile_s += time.perf_counter() - started
+
+    def enter(
+        self, carry: Any, constants: Any, outcome: Callable[[Any], list[jax.Array]]
+    ) -> Contestant:
+        def advance() -> None:
+            nonlocal carry
+            for _ in range(self._calls):
+                carry = self._compiled(carry, *constants)
+            jax.block_until_ready(carry)
+
+        memory = self._compiled.memory_analysis()
+        return Contestant(
+            advance,
+            lambda: outcome(carry),
+            self._compile_s,
+            None if memory is None else memory.temp_size_in_bytes,
+            (self._compiled.as_text() or "").count('custom_call_target="mosaic_gpu'),
+        )
+
+
+def race(
+    contestants: Mapping[str, Contestant], steps: int, rounds: int
+) -> dict[str, dict[str, Any]]:
+    """Wall time a step. The contestants take turns, so that a drifting clock touches all alike."""
+    times_ms: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, contestant in contestants.items():
+            started = time.perf_counter()
+            contestant.advance()
+            times_ms[name].append((time.perf_counter() - started) * 1e3 / steps)
+    return {
+        name: {
+            "median_ms": statistics.median(times),
+            "min_ms": min(times),
+            "max_ms": max(times),
+            "compile_s": contestants[name].compile_s,
+            "temporary_bytes": contestants[name].temporary_bytes,
+            "kernels": contestants[name].kernels,
+        }
+        for name, times in times_ms.items()
+    }
+
+
+def bandwidth_bytes_per_s(steps: int, rounds: int) -> float:
+    """What a plain elementwise pass moves, over an array far larger than the cache."""
+    x = jax.random.uniform(jax.random.key(0), (2**22 if jax.default_backend() == "cpu" else 2**29,))
+    moved_bytes = 2 * x.nbytes
+    program = Program(lambda x: jnp.float32(0.5) - x, (x,), steps, loop=True, donate=True)
+    program.compile()
+    contestant = program.enter(x, (), list)
+    contestant.advance()
+    return moved_bytes / race({"pass": contestant}, steps, rounds)["pass"]["median_ms"] * 1e3

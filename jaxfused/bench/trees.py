@@ -1,0 +1,64 @@
+"""The shapes of the parameters of public architectures."""
+
+Shapes = list[tuple[int, ...]]
+
+RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
+
+
+def gpt2() -> Shapes:
+    """GPT-2 small: 124M parameters in 148 leaves."""
+    width = 768
+    norm: Shapes = [(width,)] * 2
+
+    def dense(inputs: int, outputs: int) -> Shapes:
+        return [(inputs * width, outputs * width), (outputs * width,)]
+
+    layer = norm + dense(1, 3) + dense(1, 1) + norm + dense(1, 4) + dense(4, 1)
+    return [(50257, width), (1024, width), *layer * 12, *norm]
+
+
+def resnet50() -> Shapes:
+    """ResNet-50: 25.6M parameters in 161 leaves."""
+
+    def conv_and_norm(side: int, inputs: int, outputs: int) -> Shapes:
+        return [(side, side, inputs, outputs), (outputs,), (outputs,)]
+
+    shapes, channels = conv_and_norm(7, 3, 64), 64
+    for width, blocks in RESNET50_STAGES:
+        for block in range(blocks):
+            shapes += conv_and_norm(1, channels, width)
+            shapes += conv_and_norm(3, width, width)
+            shapes += conv_and_norm(1, width, 4 * width)
+            if block == 0:
+                shapes += conv_and_norm(1, channels, 4 * width)
+            channels = 4 * width
+    return [*shapes, (channels, 1000), (1000,)]
+
+
+def _projections(width: int, keys: int, hidden: int) -> Shapes:
+    """A Llama layer's query, key, value, output, gate, up and down matrices."""
+    attention = [(width, n) for n in (width, keys, keys, width)]
+    return [*attention, (width, hidden), (width, hidden), (hidden, width)]
+
+
+def llama() -> Shapes:
+    """Llama 3.2 1B: 1.24B parameters in 146 leaves."""
+    width = 2048
+    layer = [(width,), (width,), *_projections(width, 512, 8192)]
+    return [(128256, width), *layer * 16, (width,)]
+
+
+def lora() -> Shapes:
+    """Adapters of rank 16 on every projection of Llama 3 8B: 41.9M parameters in 448 leaves."""
+    matrices = _projections(4096, 1024, 14336) * 32
+    return [shape for rows, columns in matrices for shape in ((rows, 16), (16, columns))]
+
+
+def one_leaf() -> Shapes:
+    """268M parameters in one leaf, where optax is at the floor already."""
+    return [(16384, 16384)]
+
+
+def mlp() -> Shapes:
+    """A perceptron of 10K parameters, which is quick enough to try the benchmark on a CPU."""
+    return [(64, 80), (80,), (80, 56), (56,), (56, 10), (10,)]

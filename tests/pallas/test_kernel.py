@@ -1,0 +1,127 @@
+"""The real kernels at every boundary. Tests elsewhere run on them too, through `backend`."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxfused
+from jaxfused.pallas import tiling
+from tests.support import references as ref
+from tests.support.backends import Backend
+from tests.support.optimizers import clip_adamw
+
+pytestmark = pytest.mark.gpu
+
+# Vectors, warps, tiles and blocks are all powers of two.
+BOUNDARIES = sorted({2**n + d for n in range(2, 17) for d in (-1, 0, 1)} | {3 * 2**14 + 2049})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+def test_sizes_around_every_tile_and_block(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        params, gradients = ref.problem([(n,) for n in BOUNDARIES], dtype)
+        tx = clip_adamw("pallas", rate=0.2, eps=1e-3)
+        new, state = Backend("gpu").train(tx, params, gradients, launches=2)
+    expected = ref.numpy_adamw(params, gradients, 0.2, 1.0, eps=1e-3)
+    ref.assert_close((new, *state[1][0][1:]), expected, ref.TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_fresh_outputs_and_sums_take_each_element_once(dtype):
+    @jaxfused.fuse_fn(implementation="pallas")
+    def fn(xs):
+        return [x + 1 for x in xs], [jnp.sum(x.astype("float32")) for x in xs]
+
+    xs = [np.arange(n) % 7 + 1 for n in BOUNDARIES]  # Small integers, so that the sums are exact.
+    new, sums = Backend("gpu").run(
+        fn, [jnp.asarray(x.astype(jnp.dtype(dtype))) for x in xs], launches=1
+    )
+    assert [float(total) for total in sums] == [x.sum() for x in xs]
+    for got, x in zip(new, xs, strict=True):
+        np.testing.assert_array_equal(np.asarray(got).astype(int), x + 1)
+
+
+ADAM_LEAVES = tiling.MAX_BUFFERS // 4  # parameter, gradient and two moments
+
+
+@pytest.mark.parametrize(
+    ("leaves", "launches"),
+    [
+        (ADAM_LEAVES - 1, 2),
+        (ADAM_LEAVES, 2),
+        (ADAM_LEAVES + 1, 3),
+        (tiling.MAX_BUFFERS, 5),
+        (tiling.MAX_BUFFERS + 1, 7),
+    ],
+)
+def test_numbers_of_leaves_around_a_launch(leaves, launches):
+    params, gradients = ref.problem(
+        [(1 + i % 3, 1, 2, 400 + i % 2) for i in range(leaves)], steps=2
+    )
+    new, state = Backend("gpu").train(clip_adamw("pallas"), params, gradients, launches=launches)
+    ref.assert_close((new, *state[1][0][1:]), ref.numpy_adamw(params, gradients, 0.1, 1.0))
+
+
+def test_a_leaf_past_2_to_the_31_elements():
+    shape = 32769, 65537  # Two axes, so that the test itself can index it with int32.
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 30e9:
+        pytest.skip("needs 30 GB of GPU memory")
+    tx, backend = jaxfused.adam(0.25, implementation="pallas"), Backend("gpu")
+    params = jnp.ones(shape, "bfloat16")
+    grads = jnp.ones(shape, "bfloat16").at[-1, -1].set(-(2.0**17))
+    norm = backend.run(
+        lambda g: jaxfused.global_norm(g, implementation="pallas"), grads, launches=1
+    )
+    np.testing.assert_allclose(norm, (shape[0] * shape[1] + 2.0**34) ** 0.5, rtol=1e-5)
+    new, _ = backend.train(tx, params, [grads], launches=1)
+    assert [float(new[i, j]) for i, j in [(0, 0), (16384, 32768), (-1, -2), (-1, -1)]] == [
+        0.75,
+        0.75,
+        0.75,
+        1.25,
+    ]
+    assert jax.jit(lambda x: (x != 0.75).sum(1).sum())(new) == 1
+
+
+def test_a_second_run_has_the_same_bits():
+    params, gradients = ref.problem(
+        [(2000, 1001), (777,), (300, 999)], ["float32"] * 2 + ["bfloat16"]
+    )
+    first, second = (
+        Backend("gpu").train(clip_adamw("pallas"), params, gradients) for _ in range(2)
+    )
+    ref.assert_same_bits(first, second)
+
+
+def test_memcheck_is_clean(request):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    command = [
+        "compute-sanitizer",
+        "--tool=memcheck",
+        "--error-exitcode=9",
+        "--report-api-errors=no",
+    ]
+    command += [
+        sys.executable,
+        "-m",
+        "pytest",
+        __file__,
+        "-q",
+        "-k",
+        "sizes_around or fresh_outputs",
+    ]
+    # With an allocation of its own for each array, an access past a leaf's end is out of bounds.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    result = subprocess.run(
+        command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+    assert "6 passed" in result.stdout
+    assert "ERROR SUMMARY: 0 errors" in result.stdout

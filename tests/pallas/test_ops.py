@@ -1,0 +1,107 @@
+"""Every operation that kernels take, against XLA, on ordinary and special values."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxfused
+from jaxfused.pallas import ops
+from tests.support.backends import kernel_aliases, lower_for_cuda
+from tests.support.references import TOLERANCE
+
+COMPARISONS = [lax.lt, lax.le, lax.gt, lax.ge, lax.eq, lax.ne]
+
+
+def on_floats(x, y):
+    unary = [
+        lax.neg,
+        lax.abs,
+        lax.sqrt,
+        lax.rsqrt,
+        lax.exp,
+        lax.log,
+        lax.tanh,
+        lax.sign,
+        lax.square,
+    ]
+    return [
+        *(f(x) for f in unary),
+        *(f(x, y) for f in (lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min)),
+        *(lax.integer_pow(x, n) for n in (-2, 0, 1, 3)),
+        lax.clamp(-jnp.ones_like(x), x, y),
+        lax.stop_gradient(jnp.copy(x)),
+        jnp.where(lax.is_finite(x) & ~(y > 0) | ((x > 0) ^ (y < 1)), x, y),
+        *(f(x, y).astype(x.dtype) for f in COMPARISONS),
+        x.astype(bool).astype(y.dtype),
+        *(y.astype(d) for d in ("float16", "bfloat16", "float32") if d != y.dtype),
+    ]
+
+
+def on_integers(x, y):
+    binary = [lax.add, lax.sub, lax.mul, lax.max, lax.min, lax.shift_left, lax.shift_right_logical]
+    return [
+        *(f(x, y) for f in (*binary, lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor)),
+        *(f(x, y).astype(x.dtype) for f in COMPARISONS),
+        ~x,
+        lax.square(x),
+        x.astype("float32"),
+        x.astype("bfloat16"),
+        x.astype("uint32" if x.dtype == "int32" else "int32"),
+        lax.bitcast_convert_type(lax.bitcast_convert_type(x, "float32"), "int32"),
+    ]
+
+
+def operands(dtype):
+    if "int" in dtype:
+        values = np.array([0, 1, -1, 5, 31, 32, 33, -7, 2**31 - 1, -(2**31)]).astype(dtype)
+    else:
+        values = np.array([0, -0.0, 1, -1, 0.3, -2.7, 9.5, np.inf, -np.inf, np.nan]).astype(
+            jnp.dtype(dtype)
+        )
+    return [
+        jnp.asarray(np.array(column))
+        for column in zip(*itertools.product(values, values), strict=True)
+    ]
+
+
+DTYPES = sorted(dtype.name for dtype in ops.STORABLE)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_operation_agrees_with_xla(kernels, dtype):
+    fn = on_integers if "int" in dtype else on_floats
+    with jax.enable_x64(dtype == "float64"):
+        args = operands(dtype)
+        got = kernels.run(jaxfused.fuse_fn(fn, implementation="pallas"), *args, launches=1)
+        expected = jax.jit(fn)(*args)
+    assert len(kernels.launches[0].writes) == len(got)
+    for i, (x, y) in enumerate(zip(got, expected, strict=True)):
+        assert x.dtype == y.dtype
+        x, y = (np.asarray(z).astype(np.float64) for z in (x, y))
+        np.testing.assert_allclose(x, y, TOLERANCE.get(dtype, 0), err_msg=f"result {i}")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_operation_lowers_for_cuda(dtype):
+    fn = jaxfused.fuse_fn(on_integers if "int" in dtype else on_floats, implementation="pallas")
+    with jax.enable_x64(dtype == "float64"):
+        assert len(kernel_aliases(lower_for_cuda(jax.jit(fn), *operands(dtype)))) == 1
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, "bool"])
+def test_a_scalar_of_each_dtype_reaches_the_kernel(kernels, dtype):
+    def fn(xs, scalars):
+        return [
+            jnp.broadcast_to(s, x.shape).astype(x.dtype) * x
+            for x, s in zip(xs, scalars, strict=True)
+        ]
+
+    with jax.enable_x64(dtype == "float64"):
+        scalars = [jnp.asarray(n).astype(dtype) for n in (3, 0)]
+        xs = [jnp.ones(4, "float32"), jnp.ones(5, "float32")]
+        got = kernels.run(jaxfused.fuse_fn(fn, implementation="pallas"), xs, scalars, launches=1)
+    assert [x.tolist() for x in got] == [[float(scalars[0])] * 4, [0.0] * 5]

@@ -1,0 +1,64 @@
+"""Runs a function on one backend, and checks that the kernels really were what ran."""
+
+import dataclasses
+import re
+
+import jax
+import optax
+
+from jaxfused.fusion import report
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str
+    launches: tuple = ()  # Of the function that was compiled last.
+
+    @property
+    def planned(self):
+        return self.name in ("emulated", "gpu")
+
+    @property
+    def implementation(self):
+        return "pallas" if self.planned else "xla"
+
+    def compile(self, fn, *args, launches=None, donate=()):
+        """`launches` is the number that a planned backend must make; by default at least one."""
+        lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate).lower(*args)
+        self.launches = report.read(lowered.compiler_ir()).launches
+        if self.planned:
+            assert self.launches if launches is None else len(self.launches) == launches
+        compiled = lowered.compile()
+        kernels = len(re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text()))
+        assert kernels == (len(self.launches) if self.name == "gpu" else 0)
+        return compiled
+
+    def run(self, fn, *args, **options):
+        return self.compile(fn, *args, **options)(*args)
+
+    def train(self, tx, params, gradients, **options):
+        """The parameters and state after an unchanged optax step for each tree of gradients."""
+        params = jax.tree.map(jax.numpy.array, params)
+        state = tx.init(params)
+        step = self.compile(optax_step(tx), params, state, gradients[0], donate=(0, 1), **options)
+        for grads in gradients:
+            params, state = step(params, state, grads)
+        return params, state
+
+
+def optax_step(tx):
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step
+
+
+def lower_for_cuda(jitted, *args):
+    return jitted.trace(*args).lower(lowering_platforms=("cuda",))
+
+
+def kernel_aliases(lowered):
+    """For each call of a Mosaic GPU kernel in the program's text: its number of aliased buffers."""
+    calls = [line for line in lowered.as_text().splitlines() if "custom_call @mosaic_gpu" in line]
+    return [line.count("#stablehlo.output_operand_alias") for line in calls]

@@ -1,0 +1,10 @@
+import optax
+
+import jaxfused
+
+
+def clip_adamw(implementation=None, rate=0.1, **options):
+    return optax.chain(
+        jaxfused.clip_by_global_norm(1.0, implementation=implementation),
+        jaxfused.adamw(rate, implementation=implementation, **options),
+    )

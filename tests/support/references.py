@@ -1,0 +1,76 @@
+"""Right answers that share no code with the product: optax, and float64 NumPy from the formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from tests.support.backends import optax_step
+
+# The relative error of a result stored in each dtype, over a few steps.
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+def draw(shapes, dtype="float32", seed=0, scale=1.0):
+    """A dict of normal arrays. `dtype` is one name, or one for each shape."""
+    rng = np.random.default_rng(seed)
+    dtypes = [dtype] * len(shapes) if isinstance(dtype, str) else dtype
+    return {
+        f"leaf{i:04}": jnp.asarray(np.asarray(scale * rng.normal(size=shape)).astype(jnp.dtype(d)))
+        for i, (shape, d) in enumerate(zip(shapes, dtypes, strict=True))
+    }
+
+
+def problem(shapes, dtype="float32", steps=3, grad_dtype=None):
+    """Parameters, and gradients for each step."""
+    return draw(shapes, dtype), [draw(shapes, grad_dtype or dtype, 1 + i) for i in range(steps)]
+
+
+def with_optax(tx, params, gradients):
+    with jax.numpy_dtype_promotion("standard"):
+        state, step = tx.init(params), jax.jit(optax_step(tx))
+        for grads in gradients:
+            params, state = step(params, state, grads)
+    return params, state
+
+
+def optax_clip_adamw(rate=0.1, **options):
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, **options))
+
+
+def numpy_adamw(params, gradients, rate, max_norm=np.inf, decay=1e-4, b1=0.9, b2=0.999, eps=1e-8):
+    """Parameters and both moments after clip + AdamW on a flat dict."""
+    p = {k: np.asarray(x, np.float64) for k, x in params.items()}
+    m, v = ({k: np.zeros_like(x) for k, x in p.items()} for _ in range(2))
+    for t, grads in enumerate(gradients, 1):
+        grads = {k: np.asarray(g, np.float64) for k, g in grads.items()}
+        norm = np.sqrt(sum((g**2).sum() for g in grads.values()))
+        for k, g in grads.items():
+            g = g * max_norm / norm if norm > max_norm else g
+            m[k] = b1 * m[k] + (1 - b1) * g
+            v[k] = b2 * v[k] + (1 - b2) * g**2
+            direction = (m[k] / (1 - b1**t)) / (np.sqrt(v[k] / (1 - b2**t)) + eps)
+            p[k] = p[k] - rate * (direction + decay * p[k])
+    return p, m, v
+
+
+def assert_close(got, expected, tolerance=None):
+    """The same tree and shapes, and each leaf within a share of its largest element."""
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for (path, x), y in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        share = tolerance or TOLERANCE.get(x.dtype.name, 1e-5)
+        wide = np.complex128 if jnp.iscomplexobj(x) else np.float64
+        x, y = np.asarray(x).astype(wide), np.asarray(y).astype(wide)
+        bound = share * np.abs(y).max(initial=0)
+        np.testing.assert_allclose(x, y, 0, bound, False, jax.tree_util.keystr(path), strict=True)
+
+
+def assert_same_bits(got, expected):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert (x.dtype, x.shape) == (y.dtype, y.shape)
+        assert np.asarray(x).tobytes() == np.asarray(y).tobytes()
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (x.shape, x.dtype, jax.typeof(x).weak_type), tree)

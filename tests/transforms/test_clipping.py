@@ -1,0 +1,108 @@
+import math
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxfused
+from tests.support import references as ref
+
+
+def clip(backend, max_norm, grads, **options):
+    tx = jaxfused.clip_by_global_norm(max_norm, implementation=backend.implementation)
+    return backend.run(lambda g: tx.update(g, tx.init(g))[0], grads, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "max_norm", "grads", "expected"),
+    [
+        ("float32", 1, [3e19, 4e19], [0.6, 0.8]),
+        ("float32", 1, [2.4e38, 3.2e38], [0.6, 0.8]),
+        ("float32", 1e-30, [3e18, 4e18], [6e-31, 8e-31]),
+        ("float32", 1e-25, [3e-25, 4e-25], [6e-26, 8e-26]),
+        ("float32", 1e30, [3e30, 4e30], [6e29, 8e29]),
+        ("float32", math.inf, [3e30, 4e30], [3e30, 4e30]),
+        ("float32", 0, [0, 0], [0, 0]),
+        ("float32", 0, [3, 4], [0, 0]),
+        ("float16", 1, [300, 400], [0.6, 0.8]),
+        ("bfloat16", 1, [3e37, 4e37], [0.6, 0.8]),
+        ("float64", 1, [3e300, 4e300], [0.6, 0.8]),
+        ("float64", 1e-300, [3e-300, 4e-300], [6e-301, 8e-301]),
+    ],
+)
+def test_every_finite_gradient_clips_rightly(backend, dtype, max_norm, grads, expected):
+    with jax.enable_x64(dtype == "float64"):
+        got = clip(backend, max_norm, jnp.array(grads, dtype))
+    assert got.dtype == dtype
+    ref.assert_close(got, np.array(expected))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+@pytest.mark.parametrize(("scale", "max_norm"), [(1e30, 1e-20), (1e-30, 1e-35)])
+def test_leaves_of_one_element_clip_rightly_too(backend, shape, scale, max_norm):
+    grads = [jnp.full(shape, n * scale) for n in (3, -4)]
+    got = clip(backend, max_norm, grads, launches=0)
+    np.testing.assert_allclose(np.ravel(got), [0.6 * max_norm, -0.8 * max_norm], rtol=1e-6)
+
+
+def test_a_gradient_within_the_limit_keeps_its_bits(backend):
+    grads = ref.draw([(50,), (7, 3)], ["float32", "bfloat16"])
+    ref.assert_same_bits(clip(backend, 100.0, grads), grads)
+
+
+def test_infinity_stays_not_finite_and_nan_reaches_every_element(backend):
+    assert not np.isfinite(clip(backend, 1.0, jnp.array([np.inf, 1]))).all()
+    assert np.isnan(clip(backend, 1.0, [jnp.array([np.nan, 1]), jnp.ones(2)])).all()
+
+
+def test_has_optaxs_numbers_and_state(backend):
+    grads, tx = ref.draw([(), (0,), (1,), (3,), (127,), (1025,)]), optax.clip_by_global_norm(2.0)
+    ref.assert_close(clip(backend, 2.0, grads), tx.update(grads, tx.init(grads))[0])
+    assert type(jaxfused.clip_by_global_norm(2.0).init(grads)) is type(tx.init(grads))
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_norm_of_1024_bfloat16_leaves_is_summed_in_float32(backend, size):
+    leaves = [jnp.full(size, size**-0.5, "bfloat16")] * 1024
+    norm = backend.run(
+        lambda x: jaxfused.global_norm(x, implementation=backend.implementation),
+        leaves,
+        launches=size // 4,
+    )
+    assert (norm, norm.dtype) == (32, "float32")
+
+
+def test_the_norm_is_right_at_every_scale(backend):
+    shapes = [(2100,), (3, 5)]
+    norm = backend.compile(
+        lambda x: jaxfused.global_norm(x, implementation=backend.implementation), ref.draw(shapes)
+    )
+
+    @hypothesis.settings(max_examples=100)
+    @hypothesis.given(st.integers(-110, 120), st.integers(0, 2**16))
+    def check(exponent, seed):
+        grads = ref.draw(shapes, seed=seed, scale=2.0**exponent)
+        expected = math.hypot(*np.concatenate([np.ravel(g) for g in grads.values()]).tolist())
+        np.testing.assert_allclose(norm(grads), expected, rtol=2e-6)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("tree", "norm", "dtype"),
+    [
+        ({}, 0, "float32"),
+        ([3.0, None, np.array([4, 0])], 5, "float64"),
+        ([np.array([3 + 4j], "complex64")], 5, "float32"),
+        ([np.array([3e200 + 4e200j])], 5e200, "float64"),
+        ([np.float32([3, 0]), np.zeros(2, jax.dtypes.float0), np.float16([4])], 5, "float32"),
+    ],
+)
+def test_the_norm_of_unusual_leaves_is_never_narrowed(x64, tree, norm, dtype):
+    got = jaxfused.global_norm(tree)
+    assert got.dtype == dtype
+    np.testing.assert_allclose(got, norm, rtol=1e-7)

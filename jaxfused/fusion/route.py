@@ -14,8 +14,10 @@ _FUSE_IT = (
 )
 ACCEPT_IT = "Pass `implementation='xla'` to accept that."
 
-NO_PARAMS = "`update` got no `params`, so a kernel cannot write them. Pass `params`, or "
-"use `jaxfused.step`."
+NO_PARAMS = (
+    "`update` got no `params`, so a kernel cannot write them. Pass `params`, or use "
+    "`jaxfused.step`."
+)
 OUTSIDE_JIT = (
     "`update` was called outside `jit`. Put it and `apply_updates` under one `jit`, or use "
     "`jaxfused.step`."

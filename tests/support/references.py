@@ -7,8 +7,9 @@ import optax
 
 from tests.support.backends import optax_step
 
-# The relative error of a result stored in each dtype, over a few steps.
-TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+# The relative error of a result stored in each dtype, over a few steps. In float32, Adam's
+# `1 - 0.999**step` alone is off by up to 3e-5, in optax too.
+TOLERANCE = {"float64": 1e-12, "float32": 3e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 
 def draw(shapes, dtype="float32", seed=0, scale=1.0):

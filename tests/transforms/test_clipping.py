@@ -38,7 +38,7 @@ def test_every_finite_gradient_clips_rightly(backend, dtype, max_norm, grads, ex
     with jax.enable_x64(dtype == "float64"):
         got = clip(backend, max_norm, jnp.array(grads, dtype))
     assert got.dtype == dtype
-    ref.assert_close(got, np.array(expected))
+    ref.assert_close(got, np.array(expected), 1e-6 if dtype == "float32" else None)
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])

@@ -1,0 +1,71 @@
+import dataclasses
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+from jaxfused.bench import __main__ as bench
+from jaxfused.bench import cases, models, trees
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+QUICK = ["--steps", "5", "--rounds", "2"]
+
+
+@pytest.mark.parametrize(
+    ("tree", "leaves", "parameters"),
+    [
+        (trees.gpt2, 148, 124_439_808),
+        (trees.resnet50, 161, 25_557_032),
+        (trees.lora, 448, 41_943_040),
+        (trees.llama, 146, 1_235_814_400),
+    ],
+)
+def test_the_trees_have_their_architectures_sizes(tree, leaves, parameters):
+    assert (len(tree()), sum(map(math.prod, tree()))) == (leaves, parameters)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "resnet50"])
+def test_the_models_have_the_trees_shapes(name):
+    model, inputs, _ = getattr(models, name)()
+    params = jax.eval_shape(model.init, jax.random.key(0), inputs)["params"]
+    assert sorted(x.shape for x in jax.tree.leaves(params)) == sorted(getattr(trees, name)())
+
+
+def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, capsys):
+    tokens = jnp.arange(16).reshape(2, 8)
+    monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
+    monkeypatch.setitem(cases.CASES, "calls", dataclasses.replace(cases.CASES["mlp"], donate=False))
+    bench.main(["mlp", "calls", "train-gpt2", *QUICK, "--json", str(tmp_path / "out.json")])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert list(report["cases"]) == ["mlp", "calls", "train-gpt2"]
+    mlp = report["cases"]["mlp"]
+    assert mlp["floor_ms"] == pytest.approx(32 * 10_306 / report["bandwidth_bytes_per_s"] * 1e3)
+    printed = capsys.readouterr().out
+    for case in report["cases"].values():
+        for result in map(case["contestants"].get, ("optax", "jaxfused")):
+            assert 0 < result["min_ms"] <= result["median_ms"] <= result["max_ms"]
+            assert result["compile_s"] > 0
+            assert f"{result['median_ms']:.3f}" in printed
+
+
+def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):
+    class Wrong:
+        clip_by_global_norm = optax.clip_by_global_norm
+
+        def adamw(rate, weight_decay):
+            return optax.adamw(1.1 * rate, weight_decay=weight_decay)
+
+    monkeypatch.setitem(cases._LIBRARIES, "jaxfused", Wrong)
+    with pytest.raises(SystemExit, match=r"mlp: jaxfused is .* from optax"):
+        bench.main(["mlp", *QUICK])
+
+
+@pytest.mark.parametrize("argv", [["gpt3"], ["--steps", "0"], ["--json", "no/such/folder/x"]])
+def test_bad_arguments_are_named(argv, capsys):
+    with pytest.raises(SystemExit):
+        bench.main(argv)
+    assert argv[0] in capsys.readouterr().err.splitlines()[-1]

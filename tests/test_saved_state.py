@@ -1,0 +1,63 @@
+"""State saved by earlier releases still opens. Add a file for a new layout; never change one."""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import serialization
+
+import jaxfused
+from tests.support import references as ref
+from tests.support.backends import optax_step
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+SCHEDULE = optax.linear_schedule(0.1, 0.0, 10)
+PARAMS = {dtype: jnp.ones((2, 3), dtype) for dtype in ("float32", "bfloat16", "float16")}
+GRADS = optax.tree.scale(0.125, PARAMS)
+
+
+def clip_adamw():
+    mask = {name: name == "float32" for name in PARAMS}
+    adamw = jaxfused.adamw(SCHEDULE, weight_decay=SCHEDULE, mask=mask)
+    return optax.chain(jaxfused.clip_by_global_norm(1.0), adamw)
+
+
+# Each file holds the state after two steps with GRADS.
+LAYOUTS = {
+    "scale_by_adam": jaxfused.scale_by_adam(),
+    "adam_moment_dtypes": jaxfused.adam(0.1, mu_dtype="bfloat16", nu_dtype="float32"),
+    "adamw": jaxfused.adamw(0.1),
+    "clip_adamw_schedules_mask": clip_adamw(),
+    "injected_adamw": optax.inject_hyperparams(jaxfused.adamw, hyperparam_dtype=jnp.float32)(
+        SCHEDULE
+    ),
+}
+
+
+def advance(tx, state, steps):
+    for _ in range(steps):
+        state = jax.jit(optax_step(tx))(PARAMS, state, GRADS)[1]
+    return state
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_saved_state_opens_whole_and_goes_on(name):
+    tx, saved = LAYOUTS[name], (FIXTURES / f"{name}.msgpack").read_bytes()
+    state = serialization.from_bytes(tx.init(PARAMS), saved)
+    assert ref.types(state) == ref.types(tx.init(PARAMS))
+    assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(serialization.msgpack_restore(saved)))
+    ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3))
+
+
+@pytest.mark.parametrize("libraries", [(optax, jaxfused), (jaxfused, optax)])
+def test_a_checkpoint_passes_between_optax_and_jaxfused(libraries):
+    first, second = (x.adamw(SCHEDULE, mask=lambda t: dict.fromkeys(t, True)) for x in libraries)
+    params, gradients = ref.problem([(5,), (2, 3)], steps=2)
+    params, state = ref.with_optax(first, params, gradients[:1])
+    state = serialization.from_bytes(second.init(params), serialization.to_bytes(state))
+    expected = ref.with_optax(first, *ref.problem([(5,), (2, 3)], steps=2))
+    ref.assert_close(optax_step(second)(params, state, gradients[1]), expected)

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The CUDA extra follows the driver: CUDA 13 needs version 580.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+comma := ,
+EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
+READY := $(VENV)/.ready-$(CUDA)$(JAX)
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
+
+.PHONY: demo test test-routes lint check bench
+
+demo: $(READY)
+	$(VENV)/bin/python examples/train_gpt.py $(ARGS)
+
+test: $(READY)
+	$(VENV)/bin/python -m pytest -q -n $(WORKERS) $(ARGS)
+
+# What depends on JAX's internals. For one version: make test-routes JAX=0.12 VENV=.venv-0.12
+test-routes: $(READY)
+	$(VENV)/bin/python -m pytest -q -n $(WORKERS) tests/fusion tests/pallas -k 'not random' $(ARGS)
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+check: lint test
+
+bench: $(READY)
+	$(VENV)/bin/python -m jaxfused.bench $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q -e '.[$(EXTRAS)]' $(if $(JAX),'jax==$(JAX).*')
+	touch $@

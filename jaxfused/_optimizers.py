@@ -112,7 +112,7 @@ def clip_by_global_norm(
     >>> print(tx.update(jnp.array([3e19, 4e19]), tx.init(None))[0].astype(jnp.float16))
     [0.6 0.8]
     """
-    measure = fuse_fn(clipping.scaled_squares, implementation=implementation)
+    measure = fuse_fn(clipping.scaled_norm, implementation=implementation)
     return clipping.clip_by_global_norm(max_norm, measure)
 
 
@@ -127,5 +127,5 @@ def global_norm(updates: Any, *, implementation: Implementation = None) -> jax.A
     >>> print(jaxfused.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
     5.0
     """
-    measure = fuse_fn(clipping.scaled_squares, implementation=implementation)
+    measure = fuse_fn(clipping.scaled_norm, implementation=implementation)
     return clipping.global_norm(updates, measure)

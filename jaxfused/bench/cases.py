@@ -29,9 +29,13 @@ def _step(tx: optax.GradientTransformation, carry: Any, grads: Any) -> Any:
     return optax.apply_updates(params, updates), state
 
 
+def _key(seed: int) -> jax.Array:
+    return jax.random.key(seed, impl="rbg")  # It compiles much faster than the default.
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
-    return (0.002 * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
+    return (0.002 * jax.random.normal(_key(seed), shape)).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +97,7 @@ class TreeCase:
 
 @dataclasses.dataclass
 class TrainCase:
-    """Forward pass, backward pass, clip and AdamW: one call a step, with the state donated."""
+    """Forward pass, backward pass, clip and AdamW, through Flax's `TrainState`."""
 
     model: str
 
@@ -107,12 +111,12 @@ class TrainCase:
         from jaxfused.bench import models
 
         model, *self._batch = getattr(models, self.model)()
-        variables = jax.jit(model.init)(jax.random.key(0), self._batch[0][:1])
+        variables = jax.jit(model.init)(_key(0), self._batch[0][:1])
         self._states = {
             name: models.start(model, variables, _optimizer(x)) for name, x in _LIBRARIES.items()
         }
         return {
-            name: Program(models.train_step, (state, *self._batch), steps, loop=False, donate=True)
+            name: Program(models.train_step, (state, *self._batch), steps, loop=True, donate=True)
             for name, state in self._states.items()
         }
 

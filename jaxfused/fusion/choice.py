@@ -17,7 +17,7 @@ from jaxfused.pallas import probe
 
 # Writing an update and reading it back adds a quarter to its leaf's traffic. For up to this share
 # of the elements, as when one layer's update is logged, that is less than the kernels save.
-_WRITTEN_UPDATES_SHARE = 0.1
+_EXTRA_PASS_SHARE = 0.1
 
 
 def _obstacle(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None:
@@ -35,14 +35,19 @@ def _obstacle(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | 
     return None
 
 
-def _miss(jaxpr: Any, route: Route) -> str | None:
-    """Why the kernels would be slower than XLA: they would have to write the updates out."""
-    if route.miss or not route.updates:
+def _miss(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None:
+    """Why the kernels would be slower than XLA: they would force an extra pass over memory."""
+    if route.miss:
         return route.miss
-    if not route.pruned:
+    if route.updates and not route.pruned:
         return routes.NOT_PRUNED
-    written = sum(aval.size for aval in jaxpr.out_avals[: route.updates] if aval.size > 1)
-    return routes.UPDATES_USED if written > _WRITTEN_UPDATES_SHARE * route.elements else None
+    for cause, avals in (
+        (routes.UPDATES_USED, jaxpr.out_avals[: route.updates]),
+        (routes.OLD_OR_NEW, lowering.selected_against_operands(ctx) if route.elements else []),
+    ):
+        if sum(aval.size for aval in avals if aval.size > 1) > _EXTRA_PASS_SHARE * route.elements:
+            return cause
+    return None
 
 
 def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
@@ -62,7 +67,9 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     """The lowering rule. It depends on the program around the equation, so it cannot be cached."""
     ctx = ctx.replace(avals_in=jaxpr.in_avals)
 
-    def plain() -> Any:
+    def plain(cause: str | None = None) -> Any:
+        if cause:
+            missed.at_lowering(ctx, route, cause)
         return mlir.lower_fun(core.jaxpr_as_fun(impose(jaxpr, "xla")))(ctx, *args)
 
     if route.implementation == "xla":
@@ -72,14 +79,16 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     forced = route.implementation == "pallas"
     if not forced and all(aval.size in (0, 1) for aval in [*jaxpr.in_avals, *jaxpr.out_avals]):
         return plain()
-    if cause := _obstacle(ctx, jaxpr, route) or (not forced and _miss(jaxpr, route)):
-        missed.at_lowering(ctx, route, cause)
-        return plain()
-    if cause := _miss(jaxpr, route):
-        report.add_note(
-            ctx, f"The kernels write the updates to memory, because {cause}", warning=False
-        )
+    if cause := _obstacle(ctx, jaxpr, route):
+        return plain(cause)
+    miss = _miss(ctx, jaxpr, route)
+    if miss and not forced:
+        return plain(miss)
     chosen = plan.make(jaxpr, lowering.buffers(ctx))
+    if classify.is_fed_by_control_flow(chosen.graph) and not forced:
+        return plain(routes.CONTROL_FLOW)
+    if miss:
+        report.add_note(ctx, f"The kernels cost an extra pass, because {miss}", warning=False)
     _report(ctx, chosen, route)
     executor = functools.partial(launch.run, emulate=route.emulate)
     return mlir.lower_fun(functools.partial(execute, chosen, executor))(ctx, *args)

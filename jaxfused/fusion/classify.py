@@ -83,6 +83,16 @@ def classify(graph: Graph) -> None:
     graph.nodes = live(graph.nodes, graph.outputs)
 
 
+def is_fed_by_control_flow(graph: Graph) -> bool:
+    """Whether a kernel would work on arrays that a conditional or a loop has just written."""
+    return any(
+        v.is_array and v.node is not None and v.node.eqn.primitive.name in ("cond", "while", "scan")
+        for node in graph.nodes
+        if node.kind is Kind.MAP
+        for v in node.inputs
+    )
+
+
 def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
     uniform = uniform_values(graph.nodes)

@@ -14,6 +14,7 @@ from jaxfused import _trees
 from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion import report
 from jaxfused.fusion.report import LaunchFacts
+from jaxfused.fusion.transformation import checked
 from jaxfused.pallas import probe
 
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
@@ -114,22 +115,21 @@ def _is_dynamic(leaf: Any) -> bool:
 
 def _trace_optimizer(tx: optax.GradientTransformation, params: Any, **extra_args: Any) -> Any:
     """An unchanged optax step, with gradients like the parameters, that donates what it can."""
-    params = jax.tree.map(lambda x: x if _is_dynamic(x) else None, params)
-    tx = optax.with_extra_args_support(tx)
+    params, tx = jax.tree.map(lambda x: x if _is_dynamic(x) else None, params), checked(tx)
+    dynamic = {k: x for k, x in extra_args.items() if all(map(_is_dynamic, jax.tree.leaves(x)))}
 
-    def train_step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, state, params, **extra_args)
+    def train_step(params: Any, state: Any, grads: Any, dynamic: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params, **extra_args | dynamic)
         return optax.apply_updates(params, updates), state
 
-    return jax.jit(train_step, donate_argnums=(0, 1)).trace(
-        params, jax.eval_shape(tx.init, params), params
-    )
+    state = jax.eval_shape(tx.init, params)
+    return jax.jit(train_step, donate_argnums=(0, 1)).trace(params, state, params, dynamic)
 
 
 def _trace_function(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if isinstance(fn, jax.stages.Wrapped) and type(fn).__module__.startswith("jax"):
+    if hasattr(fn, "trace"):  # JAX's `jit`, or NNX's
         return fn.trace(*args, **kwargs)
-    # A library's own `jit` (NNX, Equinox) shows up as one call, which says what is donated.
+    # Equinox's `jit` shows up in a jaxpr as one call, which says what is donated.
     structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
 

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
 from jax.interpreters import mlir
-from jax.tree_util import keystr
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxfused import _trees
-from jaxfused.fusion import choice, primitive
+from jaxfused.fusion import choice, missed, primitive
+from jaxfused.fusion.internals import jaxprs
 from jaxfused.fusion.look_back import LookBack
-from jaxfused.fusion.route import Implementation, Route, check_implementation
+from jaxfused.fusion.route import NEEDS_VALUES, Implementation, Route, check_implementation
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -21,6 +22,11 @@ R = TypeVar("R")
 mlir.register_lowering(primitive.fused_p, choice.lower, cacheable=False)
 
 _ARRAY = object()
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,51 +51,68 @@ def _split(tree: Any) -> tuple[list[Any], _Skeleton]:
     return list(filter(_trees.is_array, leaves)), _Skeleton(structure, list(map(static, leaves)))
 
 
-def _refuse_lost_changes(args: Any, before: Sequence[Any], results: Sequence[Any]) -> None:
-    """The function works on a copy of its arguments' containers, so it must return any change."""
-    known = set(map(id, [*before, *results]))
+def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequence[Any]) -> None:
+    """As under `jit`, the function works on a copy of its arguments.
+
+    That surprises nobody for a dict or a list, but objects such as NNX's are meant to be changed.
+    """
+    returned = set(map(id, results))
     for path, leaf in jax.tree.leaves_with_path(args):
-        if _trees.is_array(leaf) and id(leaf) not in known:
+        changed = leaf is not before.get(path) and id(leaf) not in returned
+        if changed and _trees.is_array(leaf) and isinstance(path[-1], GetAttrKey):
             raise ValueError(
                 f"The fused function changed `{('args', 'kwargs')[path[0].idx]}{keystr(path[1:])}` "
-                "in place, and the change would be lost. Return the changed argument."
+                "in its own copy of the argument, so the change would be lost. Return the new "
+                "values and use them, or make the change outside the fused function."
             )
 
 
-class Traced:
-    """A function of pytrees, traced once, at the call. What is not an array is static."""
+def _trace_and_bind(
+    fn: Callable[..., Any], arguments: Any, route: Route, updates_first: bool
+) -> Any:
+    arrays, skeleton = _split(arguments)
+    look_back, traced = LookBack(arrays), []
 
-    def __init__(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        arrays, arguments = _split((args, kwargs))
-        self._look_back = look_back = LookBack(arrays)
-        skeletons = []
-
-        def fused(*sources: Any) -> list[Any]:
-            before = look_back.replay(sources)
-            args, kwargs = arguments.fill(before)
-            results, skeleton = _split(fn(*args, **kwargs))
-            _refuse_lost_changes((args, kwargs), before, results)
-            skeletons.append(skeleton)
-            return results
-
-        self._jaxpr = jax.make_jaxpr(fused)(*look_back.sources)
-        self._results = skeletons[0]
-
-    @property
-    def result_types(self) -> Any:
-        """The function's result, with `jax.ShapeDtypeStruct`s for arrays."""
-        return self._results.fill(
-            [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in self._jaxpr.out_avals]
+    def fused(*sources: Any) -> list[Any]:
+        args, kwargs = copies = skeleton.fill(look_back.replay(sources))
+        before = _trees.by_path(copies)
+        result = fn(*args, **kwargs)
+        results, result_skeleton = _split(result)
+        _refuse_lost_changes(copies, before, results)
+        traced.append(
+            (result_skeleton, [x.size for x in _split(result[0])[0]] if updates_first else [])
         )
+        return results
 
-    def run(self, route: Route) -> Any:
-        route = dataclasses.replace(route, hidden_cast=self._look_back.stopped_before_a_cast())
-        return self._results.fill(primitive.bind(self._jaxpr, self._look_back.sources, route))
+    jaxpr = jax.make_jaxpr(fused)(*look_back.sources)
+    ((result_skeleton, update_sizes),) = traced
+    route = dataclasses.replace(
+        route,
+        updates=len(update_sizes),
+        elements=sum(size for size in update_sizes if isinstance(size, int)),
+        hidden_cast=look_back.stopped_before_a_cast(),
+    )
+    return result_skeleton.fill(primitive.bind(jaxpr, look_back.sources, route))
 
 
-def runs_in_python(implementation: Implementation) -> bool:
-    """Under `jax.disable_jit` the user wants to see values, so nothing is traced."""
-    return jax.config.values["jax_disable_jit"] and implementation != "pallas"
+def call(
+    fn: Callable[..., Any], args: Any, kwargs: Any, route: Route, *, updates_first: bool = False
+) -> Any:
+    """`fn(*args, **kwargs)`, traced once, now. What is not an array is static.
+
+    With `updates_first`, the first item of the result is a tree of updates.
+    """
+    forced = route.implementation == "pallas"
+    if jax.config.values["jax_disable_jit"] and not forced:
+        return fn(*args, **kwargs)
+    try:
+        return _trace_and_bind(fn, (args, kwargs), route, updates_first)
+    except _NEEDS_VALUES:
+        if forced or jaxprs.is_staging():
+            raise
+    with jax.disable_jit():  # Outside `jit`, optax lets a schedule branch on its count.
+        arrays, skeleton = _split(fn(*args, **kwargs))
+    return skeleton.fill(missed.mark(arrays, route, NEEDS_VALUES))
 
 
 @overload
@@ -102,7 +125,8 @@ def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementat
     """Runs a function's elementwise work and whole-array sums as kernels over many leaves.
 
     Anything else in it stays ordinary JAX. The function takes and returns pytrees, whose leaves
-    are static unless they are arrays. Use it as `@fuse_fn` or `@fuse_fn(implementation=...)`.
+    are static unless they are arrays. As under `jit`, it works on a copy of its arguments, so
+    only what it returns counts. Use it as `@fuse_fn` or `@fuse_fn(implementation=...)`.
 
     Args:
         fn: A pure function, such as all of a train step that follows the gradients.
@@ -123,8 +147,6 @@ def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementat
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        if runs_in_python(implementation):
-            return fn(*args, **kwargs)
-        return Traced(fn, *args, **kwargs).run(Route(implementation))
+        return call(fn, args, kwargs, Route(implementation))
 
     return fused

@@ -18,7 +18,7 @@ from jaxfused.fusion.route import Route
 missed_p = core.Primitive("jaxfused_missed")
 
 
-def _message(cause: str) -> str:
+def message(cause: str) -> str:
     return f"This step runs on plain XLA, because {cause}"
 
 
@@ -31,7 +31,7 @@ def at_lowering(ctx: mlir.LoweringRuleContext, route: Route, cause: str) -> None
     """Raises, warns or does nothing, for a step that is about to be lowered to plain XLA."""
     _refuse_if_forced(route, cause)
     if lowering.is_for_gpu(ctx) or route.emulate:
-        report.add_note(ctx, _message(cause), warning=True)
+        report.add_note(ctx, message(cause), warning=True)
 
 
 def mark(results: Sequence[Any], route: Route, cause: str) -> list[Any]:
@@ -45,7 +45,7 @@ def mark(results: Sequence[Any], route: Route, cause: str) -> list[Any]:
 def _evaluate(x: Any, *, route: Route, cause: str) -> Any:
     _refuse_if_forced(route, cause)
     if route.emulate or any(device.platform == "gpu" for device in getattr(x, "devices", tuple)()):
-        warn(_message(cause))
+        warn(message(cause))
     return x
 
 

@@ -73,7 +73,7 @@ def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
         jax.config.values[f"jax_{flag}"] for flag in ("disable_jit", "debug_nans", "debug_infs")
     ):
         if route.implementation == "pallas":
-            warn(f"This step runs on plain XLA, because {routes.DEBUGGING}")
+            warn(missed.message(routes.DEBUGGING))
         return core.jaxpr_as_fun(impose(jaxpr, "xla"))(*operands)
     jaxpr, literals = jaxprs.lift_literals(jaxpr)
     return _compiled(_Call(jaxpr, jaxprs.fingerprint(jaxpr), route))(*operands, *literals)
@@ -95,18 +95,16 @@ def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
 def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any, route: Route
 ) -> tuple[list[Any], list[int | None]]:
-    batched, out_dims = batching.batch_jaxpr_axes(
-        impose(jaxpr, "xla"), axis, dims, [batching.zero_if_mapped] * len(jaxpr.out_avals)
-    )
+    batched, out_dims = jaxprs.batch(impose(jaxpr, "xla"), axis, dims)
     results = missed.mark(core.jaxpr_as_fun(batched)(*operands), route, routes.VMAP)
-    return results, [0 if is_batched else None for is_batched in out_dims]
+    return results, out_dims
 
 
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, route: Route
 ) -> tuple[list[Any], list[Any]]:
     nonzero = [not isinstance(t, ad.Zero) for t in tangents]
-    derivative, nonzero_out = ad.jvp_jaxpr(impose(jaxpr, "xla"), nonzero, False)
+    derivative, nonzero_out = jaxprs.differentiate(impose(jaxpr, "xla"), nonzero)
     given = (t for t, keep in zip(tangents, nonzero, strict=True) if keep)
     results = core.jaxpr_as_fun(derivative)(*primals, *given)
     found = iter(results[len(nonzero_out) :])

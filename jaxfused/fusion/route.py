@@ -26,6 +26,17 @@ UPDATES_USED = (
     "the updates are used for more than `params + updates`: they are logged, returned, changed by "
     f"a later transformation, or applied beyond a `jit` or `cond`. {_FUSE_IT}"
 )
+CONTROL_FLOW = (
+    "its work is inside a `cond` or a loop, as with `optax.apply_if_finite` and "
+    f"`optax.MultiSteps`, and the kernels do not see through those. {ACCEPT_IT}"
+)
+OLD_OR_NEW = (
+    "`jnp.where` chooses between its results and their old values afterwards, in a pass of its "
+    "own. Put the update and the choice under `jaxfused.fuse_fn`."
+)
+NEEDS_VALUES = (
+    "it branches on a value or hands one to NumPy, so it cannot be traced. Use `jnp` throughout."
+)
 NOT_PRUNED = (
     "JAX ran no dead-code pass here (as under `keep_unused=True`, or in a `while_loop` before JAX "
     "0.12), so it is unknown whether the updates are needed. Use `jaxfused.step` or "

@@ -1,6 +1,6 @@
 """`step` and `fuse`: "update, then apply" as one fused function, also behind optax's interface."""
 
-import math
+import inspect
 from typing import Any
 
 import jax
@@ -10,22 +10,27 @@ from jax.tree_util import KeyPath, keystr
 
 from jaxfused import _trees
 from jaxfused.fusion import route as routes
-from jaxfused.fusion.function import Traced, fuse_fn, runs_in_python
+from jaxfused.fusion.function import call, fuse_fn
 from jaxfused.fusion.internals import jaxprs, tracers
 from jaxfused.fusion.route import Implementation, Route
 
 
-def _checked(tx: Any) -> optax.GradientTransformationExtraArgs:
+def checked(tx: Any) -> optax.GradientTransformationExtraArgs:
+    """`tx`, with the shapes of its gradients checked, and given the extra arguments it takes."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(
             f"`tx` must be a gradient transformation, such as `jaxfused.adamw(1e-3)`, "
             f"but is {tx!r}."
         )
-    inner = optax.with_extra_args_support(tx)
+    # Not `optax.with_extra_args_support`, which goes by the class and so starves `MultiSteps`.
+    names = inspect.signature(tx.update).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in names.values())
+    takes_all |= isinstance(tx, optax.GradientTransformationExtraArgs)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         _trees.check_shapes(updates, params, "params", per_example=True)
-        return inner.update(updates, state, params, **extra_args)
+        taken = {name: x for name, x in extra_args.items() if takes_all or name in names}
+        return tx.update(updates, state, params, **taken)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
@@ -70,7 +75,7 @@ def step(
     >>> print(params)
     [0.5 0.5]
     """
-    inner = _checked(tx)
+    inner = checked(tx)
     if params is None:
         raise ValueError("`params` is None, but `step` needs the parameters to update them.")
 
@@ -116,35 +121,24 @@ def fuse(
     [0.5 0.5]
     """
     routes.check_implementation(implementation)
-    inner = _checked(tx)
+    inner = checked(tx)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if runs_in_python(implementation):
-            return inner.update(updates, state, params, **extra_args)
-        staging = jaxprs.is_staging()
-        look_ahead = params is not None and staging and tracers.work()
+        look_ahead = params is not None and jaxprs.is_staging() and tracers.work()
 
         def update_and_sum(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, ...]:
             updates, state = inner.update(grads, state, params, **extra_args)
             return updates, _sums(params, updates) if look_ahead else None, state
 
-        traced = Traced(update_and_sum, params, state, updates, extra_args)
-        if not look_ahead:
+        if look_ahead:
+            route = Route(implementation)
+        else:
             miss = routes.NO_PARAMS if params is None else routes.OUTSIDE_JIT
-            chosen = implementation if tracers.work() else implementation or "xla"
-            updates, _, state = traced.run(Route(chosen, miss=miss))
+            route = Route(implementation if tracers.work() else implementation or "xla", miss)
+        args = params, state, updates, extra_args
+        updates, sums, state = call(update_and_sum, args, {}, route, updates_first=True)
+        if not look_ahead:
             return updates, state
-        types = [
-            x
-            for x in jax.tree.leaves(traced.result_types[0])
-            if isinstance(x, jax.ShapeDtypeStruct)
-        ]
-        elements = sum(
-            math.prod(x.shape) for x in types if all(isinstance(n, int) for n in x.shape)
-        )
-        updates, sums, state = traced.run(
-            Route(implementation, updates=len(types), elements=elements)
-        )
         by_path, totals = _trees.by_path(params), iter(sums)
 
         def dress(path: KeyPath, update: Any) -> Any:

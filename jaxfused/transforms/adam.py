@@ -130,16 +130,23 @@ def _moments(settings: Settings) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def _like_params(settings: Settings, state: optax.ScaleByAdamState) -> Any:
-    """The moment that has the parameters' dtypes or, if neither has, ones that lose nothing."""
-    if settings.nu_dtype is None or settings.mu_dtype is None:
-        return state.nu if settings.nu_dtype is None else state.mu
-    return jax.tree.map(lambda x: x.astype(precision.arithmetic_dtype(x.dtype)), state.nu)
+def _stand_in(settings: Settings, grads: Any, moments: optax.ScaleByAdamState) -> Any:
+    """A tree with the parameters' dtypes, as far as the moments and the gradients tell them."""
+    moment = _trees.by_path(moments.nu if settings.nu_dtype is None else moments.mu)
+    both_chosen = settings.nu_dtype is not None and settings.mu_dtype is not None
+
+    def like_param(path: KeyPath, grad: Any) -> Any:
+        is_widened = moment[path].dtype == jnp.float32 and precision.lacks_range(
+            precision.dtype_of(grad)
+        )
+        return grad if (both_chosen or is_widened) and precision.is_inexact(grad) else moment[path]
+
+    return jax.tree.map_with_path(like_param, grads)
 
 
-def _then(settings: Settings, *links: Any) -> optax.GradientTransformationExtraArgs:
-    chain = optax.chain(_moments(settings), *links)
-    return precision.widened(chain, lambda state: _like_params(settings, state[0]))
+def _chain(settings: Settings, *links: Any) -> optax.GradientTransformationExtraArgs:
+    chain = optax.chain(*links)
+    return precision.widened(chain, lambda grads, state: _stand_in(settings, grads, state[0]))
 
 
 def _scale_by_learning_rate(learning_rate: Any) -> optax.GradientTransformation:
@@ -149,16 +156,32 @@ def _scale_by_learning_rate(learning_rate: Any) -> optax.GradientTransformation:
 
 
 def scale_by_adam(settings: Settings) -> optax.GradientTransformationExtraArgs:
-    return precision.widened(_moments(settings), functools.partial(_like_params, settings))
+    return precision.widened(_moments(settings), functools.partial(_stand_in, settings))
 
 
 def adam(learning_rate: Any, settings: Settings) -> optax.GradientTransformationExtraArgs:
-    return _then(settings, _scale_by_learning_rate(learning_rate))
+    return _chain(settings, _moments(settings), _scale_by_learning_rate(learning_rate))
 
 
 def adamw(
     learning_rate: Any, settings: Settings, weight_decay: Any, mask: Any
 ) -> optax.GradientTransformationExtraArgs:
     hyperparameters.check_finite_or_schedule("weight_decay", weight_decay)
-    decay = optax.add_decayed_weights(weight_decay, mask)
-    return _then(settings, decay, _scale_by_learning_rate(learning_rate))
+    moments, scale = _moments(settings), _scale_by_learning_rate(learning_rate)
+    # An Equinox module of booleans is callable too, but its leaves are not.
+    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask) or [None]))
+
+    def masked_by(mask: Any) -> optax.GradientTransformationExtraArgs:
+        return _chain(settings, moments, optax.add_decayed_weights(weight_decay, mask), scale)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        chosen = mask
+        if (
+            is_function and params is not None
+        ):  # It must see the parameters before they are widened.
+            _trees.check_paths(updates, params, "params")
+            leaves = _trees.by_path(params)
+            chosen = mask(jax.tree.map_with_path(lambda path, _: leaves[path], updates))
+        return masked_by(chosen).update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(masked_by(mask).init, update)

@@ -41,8 +41,9 @@ def _three_sums(leaf: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     return [jnp.sum(squares) for squares in (x * x, *scaled)]
 
 
-def scaled_squares(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    """A power of two, and the sum of the squares of the leaves times it, which is in range."""
+@jax.custom_jvp
+def scaled_norm(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    """A power of two, and the norm of the leaves times it, which is in range."""
     dtype = np.finfo(precision.arithmetic_dtype(*map(precision.dtype_of, leaves))).dtype
     totals, limits = [jnp.zeros((), dtype)] * 3, _RANGES[dtype]
     # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
@@ -55,7 +56,26 @@ def scaled_squares(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
         finite = jnp.where(plain < limits.tiny, if_tiny, otherwise)
         return jnp.where(jnp.isinf(plain), if_huge, finite)
 
-    return pick(limits.shrink, limits.grow, jnp.ones_like(plain)), pick(shrunk, grown, plain)
+    shift = pick(limits.shrink, limits.grow, jnp.ones_like(plain))
+    return shift, jnp.sqrt(pick(shrunk, grown, plain))
+
+
+@scaled_norm.defjvp
+def _scaled_norm_jvp(primals: Any, tangents: Any) -> Any:
+    """Through the unit vector, since the derivatives of the three sums leave the range."""
+    shift, norm = scaled_norm(*primals)
+    inverse, along = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
+    for leaf, tangent in zip(*primals, *tangents, strict=True):
+        if precision.is_inexact(leaf):
+            unit = _scaled(leaf, (shift, inverse))
+            along += jnp.sum(jnp.conj(unit) * lax.convert_element_type(tangent, unit.dtype)).real
+    return (shift, norm), (jnp.zeros_like(shift), along * shift)
+
+
+def _scaled(leaf: Any, factors: Sequence[jax.Array]) -> jax.Array:
+    """Applies the factors in turn, since their product can be out of range."""
+    wide = precision.arithmetic_dtype(precision.dtype_of(leaf), factors[0].dtype)
+    return functools.reduce(lax.mul, [lax.convert_element_type(x, wide) for x in (leaf, *factors)])
 
 
 def _numeric_leaves(tree: Any, name: str) -> list[Any]:
@@ -67,24 +87,23 @@ def _numeric_leaves(tree: Any, name: str) -> list[Any]:
 
 
 def global_norm(tree: Any, measure: Measure) -> jax.Array:
-    """`measure` is `scaled_squares`, or a faster function with its results."""
-    shift, squares = measure(_numeric_leaves(tree, "updates"))
-    return jnp.sqrt(squares) / shift
+    """`measure` is `scaled_norm`, or a faster function with its results."""
+    shift, norm = measure(_numeric_leaves(tree, "updates"))
+    return norm / lax.stop_gradient(shift)
 
 
-def _factors(shift: jax.Array, squares: jax.Array, max_norm: Any) -> list[jax.Array]:
-    """Factors that clip when applied in turn. Their product can be too small to represent."""
-    limit = jnp.asarray(max_norm).astype(squares.dtype)
-    within = jnp.sqrt(squares) <= limit * shift  # False for NaN, which then reaches every element.
-    # The guard keeps the derivative finite at a zero gradient.
-    inverse = 1 / jnp.sqrt(jnp.where(within, 1, squares))
+def _factors(shift: jax.Array, norm: jax.Array, max_norm: Any) -> list[jax.Array]:
+    """Factors that clip when applied in turn."""
+    limit = jnp.asarray(max_norm).astype(norm.dtype)
+    within = norm <= limit * shift  # False for NaN, which then reaches every element.
+    inverse = 1 / jnp.where(within, 1, norm)  # Guarded, for a finite derivative at zero.
     return [jnp.where(within, 1, factor) for factor in (shift, inverse, limit)]
 
 
 def clip_by_global_norm(
     max_norm: ArrayLike, measure: Measure
 ) -> optax.GradientTransformationExtraArgs:
-    """`measure` is `scaled_squares`, or a faster function with its results."""
+    """`measure` is `scaled_norm`, or a faster function with its results."""
     hyperparameters.check_not_negative("max_norm", max_norm)
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
@@ -95,13 +114,8 @@ def clip_by_global_norm(
         def clip(grad: Any) -> Any:
             if not precision.is_inexact(grad):
                 return grad
-            dtype = precision.dtype_of(grad)
-            wide = precision.arithmetic_dtype(dtype, factors[0].dtype)
-            scaled = lax.convert_element_type(grad, wide)
-            for factor in factors:
-                scaled = lax.mul(scaled, factor.astype(wide))
-            return lax.convert_element_type(scaled, dtype)
+            return lax.convert_element_type(_scaled(grad, factors), precision.dtype_of(grad))
 
         return jax.tree.map(clip, updates), state
 
-    return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)

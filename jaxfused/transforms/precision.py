@@ -22,6 +22,10 @@ def is_inexact(leaf: Any) -> bool:
     return _trees.is_numeric(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
+def _is_key(leaf: Any) -> bool:
+    return _trees.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def arithmetic_dtype(*dtypes: np.dtype) -> np.dtype:
     """float32, or the wider or complex dtype that holds every one of these."""
     wide = (d for d in dtypes if jnp.issubdtype(d, jnp.inexact) and d.itemsize >= 4)
@@ -38,6 +42,8 @@ def init_moment(params: Any, dtype: np.dtype | None) -> Any:
 
     def zeros(param: Any) -> jax.Array:
         own = dtype_of(param)
+        if _is_key(param):
+            return jnp.zeros_like(param)
         if dtype is None or jnp.issubdtype(own, jnp.complexfloating):
             return jnp.zeros_like(param, np.float32 if lacks_range(own) else own)
         return jnp.zeros_like(param, dtype)
@@ -78,12 +84,12 @@ def store_average(new: jax.Array, old: jax.Array, step: jax.Array, *, slow: bool
 
 
 def widened(
-    tx: optax.GradientTransformation, stand_in: Callable[[Any], Any]
+    tx: optax.GradientTransformation, stand_in: Callable[[Any, Any], Any]
 ) -> optax.GradientTransformationExtraArgs:
     """Gives `tx` parameters of at least float32, and rounds its updates to the parameters' dtypes.
 
     Integer and boolean leaves, and leaves with `float0` gradients, get updates of zero.
-    `stand_in(state)` gives the dtypes of the updates in a call without parameters.
+    `stand_in(grads, state)` gives the updates' dtypes in a call without parameters.
     """
     inner = optax.with_extra_args_support(tx)
 
@@ -91,6 +97,9 @@ def widened(
         if params is not None:
             _trees.check_paths(updates, params, "params")
             _trees.check_shapes(updates, params, "params")
+            # Nothing can be added to a random key, so its update is None.
+            keys = {path for path, x in _trees.by_path(params).items() if _is_key(x)}
+            updates = jax.tree.map_with_path(lambda path, g: None if path in keys else g, updates)
         grads, wide_params = _trees.by_path(updates), params
 
         def widen(path: KeyPath, param: Any) -> Any:
@@ -108,7 +117,7 @@ def widened(
         if params is not None:
             wide_params = jax.tree.map_with_path(widen, params)
         wide_updates, new_state = inner.update(updates, state, wide_params, **extra_args)
-        targets = _trees.by_path(stand_in(state) if params is None else params)
+        targets = _trees.by_path(stand_in(updates, state) if params is None else params)
 
         def narrow(path: KeyPath, wide: jax.Array) -> jax.Array:
             target = targets[path]

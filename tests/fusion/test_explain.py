@@ -66,3 +66,9 @@ def test_bad_arguments():
         jaxfused.explain(PARAMS, clip_adamw())
     with pytest.raises(TypeError, match="parameters alone"):
         jaxfused.explain(clip_adamw())
+
+
+def test_extra_arguments_may_be_types(standard_promotion):
+    tx = jaxfused.fuse(optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau()))
+    plan = jaxfused.explain(tx, PARAMS, value=jax.ShapeDtypeStruct((), "float32"))
+    assert [launch.in_place for launch in plan.launches] == [3]

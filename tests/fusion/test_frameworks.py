@@ -126,6 +126,24 @@ def test_the_frameworks_own_jit_is_explained(donate):
         assert [launch.in_place for launch in plan.launches] == [0, 3 * donate, 3 * donate]
 
 
-def test_a_change_to_an_argument_is_not_lost_silently():
-    with pytest.raises(ValueError, match=r"changed `args\[0\].*Return"):
-        jaxfused.fuse_fn(nnx_step)(*nnx_model(optimizer(optax)))
+def test_a_change_to_an_object_is_not_lost_silently():
+    model, nnx_optimizer = nnx_model(optimizer(optax))
+    with pytest.raises(ValueError, match=r"changed `args\[0\].*would be lost"):
+        jaxfused.fuse_fn(nnx_step)(model, nnx_optimizer)
+    with pytest.raises(ValueError, match=r"changed `args\[0\].*would be lost"):
+        jaxfused.fuse_fn(lambda to, m: nnx.update(to, nnx.state(m)))(optax.tree.zeros_like(model), model)
+
+
+def test_tied_weights_are_explained():
+    model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(2)))
+    model.layers[1].kernel = model.layers[0].kernel
+    tied = nnx.Optimizer(model, optimizer(jaxfused), wrt=nnx.Param)
+    assert jaxfused.explain(nnx.jit(nnx_step), model, tied).parameters == 8 * 8 + 2 * 8
+
+
+def test_a_mask_may_be_a_callable_module_of_booleans():
+    layer = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+    mask, zeros = jax.tree.map(lambda x: x.ndim > 1, layer), optax.tree.zeros_like(layer)
+    tx = jaxfused.adamw(0.5, weight_decay=1.0, mask=mask)
+    new, _ = jaxfused.step(tx, zeros, tx.init(layer), layer)
+    ref.assert_same_bits((new.weight, new.bias), (layer.weight / 2, layer.bias))

@@ -214,3 +214,21 @@ def test_symbolic_shapes_and_several_platforms_take_xla():
         exported = jax.export.export(step, platforms=("cpu", "cuda"))(shape, shape)
     x = jnp.arange(5.0)
     ref.assert_close(exported.call(x, x), first_step(ref.optax_clip_adamw())(x, x)[0])
+
+
+def test_an_eager_step_number_does_not_compile_at_each_step(compilations):
+    fn, x = jaxfused.fuse_fn(lambda x, step: x * jnp.int32(step)), jnp.ones(2)
+    results = [fn(x, 10)]
+    before = len(compilations)
+    results += [fn(x, step) for step in (11, 12)]
+    assert len(compilations) == before
+    assert np.array(results).tolist() == [[10, 10], [11, 11], [12, 12]]
+
+
+@pytest.mark.parametrize(
+    "schedule", [lambda n: 0.1 if n < 2 else 0.2, lambda n: np.float32([0.1])[n]]
+)
+def test_an_eager_schedule_may_need_its_counts_value(emulated, schedule):
+    with pytest.warns(jaxfused.NotFusedWarning, match="cannot be traced"):
+        got = first_step(jaxfused.adam(schedule))(PARAMS, GRADS)
+    ref.assert_close(got, first_step(optax.adam(schedule))(PARAMS, GRADS))

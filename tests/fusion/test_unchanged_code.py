@@ -395,3 +395,60 @@ def test_if_the_self_check_fails_update_takes_xla_and_step_the_kernels(emulated,
     assert ["cannot follow" in str(w.message) for w in caught] == [True]
     expected = ref.with_optax(optax.adam(0.1), PARAMS, [GRADS])
     ref.assert_close((updated, stepped), (expected, expected))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.MultiSteps(tx, 1),
+        lambda tx: optax.GradientTransformation(*tx),
+        lambda tx: optax.chain(optax.identity(), tx),
+    ],
+)
+def test_extra_arguments_reach_whatever_takes_them(standard_promotion, wrap):
+    def update(grads, state, params=None, *, scale=1.0):
+        return -scale * grads, state
+
+    tx, x = wrap(optax.GradientTransformationExtraArgs(lambda _: (), update)), jnp.ones(2)
+    np.testing.assert_allclose(jaxfused.fuse(tx).update(x, tx.init(x), x, scale=0.25)[0], -0.25)
+    np.testing.assert_allclose(jaxfused.step(tx, x, tx.init(x), x, scale=0.25)[0], 0.75)
+    np.testing.assert_allclose(jaxfused.step(optax.scale(-1), x, (), x, scale=0.25)[0], 0)
+
+
+@pytest.mark.parametrize("library", [optax, jaxfused])
+@pytest.mark.parametrize("wrap", [optax.apply_if_finite, optax.MultiSteps])
+def test_work_inside_a_cond_is_right_and_says_that_it_misses(
+    emulated, standard_promotion, library, wrap
+):
+    with pytest.warns(jaxfused.NotFusedWarning, match="inside a `cond`") as caught:
+        got = emulated.train(
+            jaxfused.fuse(wrap(library.adam(0.1), 2)), PARAMS, [GRADS] * 2, launches=0
+        )
+    assert len(caught) == 1
+    ref.assert_close(got, ref.with_optax(wrap(optax.adam(0.1), 2), PARAMS, [GRADS] * 2))
+
+
+def test_a_choice_between_old_and_new_misses_and_fuse_fn_cures_it(kernels):
+    def step(params, state, grads, finite):
+        new = optax_step(jaxfused.adam(0.1))(params, state, grads)
+        return jax.tree.map(lambda n, o: jnp.where(finite, n, o), new, (params, state))
+
+    args = arguments(jaxfused.adam(0.1))
+    with pytest.warns(jaxfused.NotFusedWarning, match="old values.*fuse_fn"):
+        missed = kernels.compile(step, *args, True, launches=0)
+    for compiled in missed, kernels.compile(jaxfused.fuse_fn(step), *args, True, launches=1):
+        ref.assert_close(compiled(*args, True), ref.with_optax(optax.adam(0.1), PARAMS, [GRADS]))
+        ref.assert_same_bits(compiled(*args, False), args[:2])
+
+
+def test_a_transformation_may_change_the_dicts_it_is_given():
+    def update(grads, state, params=None):
+        grads["w"] = grads["w"] / 4
+        return grads, state
+
+    tx, params = (
+        optax.chain(optax.GradientTransformation(lambda _: (), update), optax.sgd(1.0)),
+        {"w": jnp.ones(2)},
+    )
+    np.testing.assert_allclose(jaxfused.step(tx, params, tx.init(params), params)[0]["w"], 0.75)
+    np.testing.assert_allclose(params["w"], 1)

@@ -108,18 +108,21 @@ def test_no_type_drifts_even_under_a_plain_sum(dtype, grad_dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "options", "expected"),
+    ("dtype", "grad_dtype", "options"),
     [
-        ("bfloat16", {}, "bfloat16"),
-        ("bfloat16", {"nu_dtype": "float32"}, "bfloat16"),
-        ("float32", {"mu_dtype": "bfloat16"}, "float32"),
-        ("float32", {"mu_dtype": "bfloat16", "nu_dtype": "bfloat16"}, "float32"),
-        ("int32", {}, "int32"),
+        ("bfloat16", "float32", {}),
+        ("float32", "bfloat16", {}),
+        ("float16", "float16", {}),
+        ("bfloat16", "float32", {"nu_dtype": "float32"}),
+        ("float32", "bfloat16", {"mu_dtype": "bfloat16"}),
+        ("float32", "float32", {"mu_dtype": "bfloat16", "nu_dtype": "bfloat16"}),
+        ("bfloat16", "bfloat16", {"mu_dtype": "float32", "nu_dtype": "float32"}),
+        ("int32", "float32", {}),
     ],
 )
-def test_without_params_the_state_gives_the_dtype_of_the_updates(dtype, options, expected):
+def test_without_params_the_state_gives_the_dtype_of_the_updates(dtype, grad_dtype, options):
     tx = jaxfused.adam(0.1, **options)
-    assert tx.update(jnp.ones(3, "float16"), tx.init(jnp.ones(3, dtype)))[0].dtype == expected
+    assert tx.update(jnp.ones(3, grad_dtype), tx.init(jnp.ones(3, dtype)))[0].dtype == dtype
 
 
 @pytest.mark.parametrize("library", [jaxfused, optax])
@@ -227,3 +230,26 @@ def test_inject_hyperparams_in_bfloat16_warns_and_the_cure_works(wrap):
     tx = make(jaxfused.adamw, hyperparam_dtype=jnp.float32)(0.25)
     new, _ = wrap(optax_step(tx))(params, tx.init(params), params)
     ref.assert_same_bits(new, jnp.full(3, 0.75, "bfloat16"))
+
+
+def test_a_mask_sees_the_parameters_own_dtypes(backend):
+    def narrow(tree):
+        return jax.tree.map(lambda x: x.dtype == jnp.bfloat16, tree)
+
+    params = [jnp.ones(2, "bfloat16"), jnp.ones(2, "float32")]
+    tx = jaxfused.adamw(0.5, weight_decay=1.0, mask=narrow, implementation=backend.implementation)
+    new, _ = backend.train(tx, params, [optax.tree.zeros_like(params)])
+    assert [x.tolist() for x in new] == [[0.5, 0.5], [1, 1]]
+
+
+@pytest.mark.parametrize("grad", [None, np.zeros((), jax.dtypes.float0)], ids=["None", "float0"])
+def test_a_random_key_among_the_parameters_stays(backend, grad):
+    params = {"key": jax.random.key(7), "w": jnp.ones(2)}
+    tx = clip_adamw(backend.implementation, weight_decay=0.0, mu_dtype="bfloat16")
+
+    def step(params, state):
+        return jaxfused.step(tx, {"key": grad, "w": params["w"]}, state, params)
+
+    new, _ = backend.run(step, params, tx.init(params=params))
+    assert new["key"] == params["key"]
+    np.testing.assert_allclose(new["w"], 0.9, rtol=1e-5)

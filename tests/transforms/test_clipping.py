@@ -106,3 +106,21 @@ def test_the_norm_of_unusual_leaves_is_never_narrowed(x64, tree, norm, dtype):
     got = jaxfused.global_norm(tree)
     assert got.dtype == dtype
     np.testing.assert_allclose(got, norm, rtol=1e-7)
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+@pytest.mark.parametrize("scale", [1e-30, 1e-10, 1, 1e14, 1e30])
+def test_derivatives_are_right_at_every_scale(differentiate, scale):
+    x, clip = jnp.array([3.0, 4.0]) * scale, jaxfused.clip_by_global_norm(scale)
+    np.testing.assert_allclose(differentiate(jaxfused.global_norm)(x), [0.6, 0.8], rtol=1e-6)
+    if 1e-10 <= scale <= 1e14:  # optax's own range
+        first = differentiate(lambda x: clip.update(x, clip.init(params=x))[0][0])
+        np.testing.assert_allclose(first(x), [0.128, -0.096], rtol=1e-5)
+
+
+def test_second_and_complex_derivatives_are_optaxs(standard_promotion):
+    x, z = jnp.array([3.0, -4.0]), jnp.array([3 + 1j, -4j])
+    ours, theirs = (
+        (jax.hessian(f)(x), jax.grad(f)(z)) for f in (jaxfused.global_norm, optax.tree.norm)
+    )
+    ref.assert_close(ours, theirs)

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax._src import checkify
+from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
 
@@ -33,12 +34,12 @@ def lift_consts(closed: Any) -> Any:
 
 
 def lift_literals(closed: Any) -> tuple[Any, list[np.ndarray]]:
-    """The pure jaxpr with its floating-point literals as last inputs, and their values."""
+    """The pure jaxpr with its numeric literals as last inputs, and their values."""
     lifted: dict[Hashable, tuple[Any, np.ndarray]] = {}
 
     def lift(atom: Any) -> Any:
         aval = atom.aval
-        if not isinstance(atom, core.Literal) or not jnp.issubdtype(aval.dtype, jnp.floating):
+        if not isinstance(atom, core.Literal) or not jnp.issubdtype(aval.dtype, jnp.number):
             return atom
         value = np.asarray(atom.val, aval.dtype)
         return lifted.setdefault((aval, value.tobytes()), (core.Var(aval), value))[0]
@@ -59,6 +60,18 @@ def prune(closed: Any, used: Sequence[bool]) -> tuple[Any, list[bool]]:
     """The jaxpr of the used outputs alone, and which inputs it still has."""
     jaxpr, used_inputs = pe.dce_jaxpr(closed.jaxpr, used)
     return _close(jaxpr), used_inputs
+
+
+def batch(closed: Any, axis: Any, dims: Sequence[int | None]) -> tuple[Any, list[int | None]]:
+    """The jaxpr under `vmap`, and the mapped axis of each of its results."""
+    leading = [batching.zero_if_mapped] * len(closed.out_avals)
+    batched, mapped = batching.batch_jaxpr_axes(closed, axis, dims, leading)
+    return batched, [0 if is_mapped else None for is_mapped in mapped]
+
+
+def differentiate(closed: Any, nonzero: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
+    """The jaxpr with the nonzero tangents as further inputs and results, and which those are."""
+    return ad.jvp_jaxpr(closed, nonzero, False)
 
 
 def equations(called: Any) -> Iterator[Any]:

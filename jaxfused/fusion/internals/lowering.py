@@ -13,6 +13,9 @@ from jaxfused.fusion.plan import Buffers
 
 T = TypeVar("T")
 
+# What reading JAX's stack could raise on a version that is built otherwise. Only speed is at stake.
+_UNKNOWN_JAX = AttributeError, LookupError, StopIteration, TypeError
+
 
 def per_module(ctx: mlir.LoweringRuleContext, factory: Callable[[], T]) -> T:
     """The one result of `factory` that all rules share while a module is lowered."""
@@ -62,6 +65,26 @@ def _enclosing() -> Iterator[tuple[Any, Any]]:
         frame = frame.f_back
 
 
+def _after(jaxpr: Any, eqn: Any) -> list[Any]:
+    return jaxpr.eqns[next(i for i, e in enumerate(jaxpr.eqns) if e is eqn) + 1 :]
+
+
+def selected_against_operands(ctx: mlir.LoweringRuleContext) -> list[Any]:
+    """The types of the results that a later `where` sets against one of the operands."""
+    try:
+        jaxpr, eqn = next(_enclosing())
+        operands, results = set(map(id, eqn.invars)), set(map(id, eqn.outvars))
+        return [
+            later.outvars[0].aval
+            for later in _after(jaxpr, eqn)
+            if later.primitive.name == "select_n" or later.params.get("name") == "_where"
+            if not operands.isdisjoint(map(id, later.invars[1:]))
+            and not results.isdisjoint(map(id, later.invars[1:]))
+        ]
+    except _UNKNOWN_JAX:
+        return []
+
+
 def _of_main(module: Any, jaxpr: Any) -> Buffers:
     """The donation marks on `main`, which takes tokens and constants before the jaxpr's inputs."""
     main: Any = ir.SymbolTable(module.operation)["main"]
@@ -78,8 +101,7 @@ def _of_main(module: Any, jaxpr: Any) -> Buffers:
 
 def _of_equation(jaxpr: Any, eqn: Any, outer: Buffers) -> Buffers:
     """From the buffers of a jaxpr to those of one of its equations."""
-    index = next(i for i, e in enumerate(jaxpr.eqns) if e is eqn)
-    later = [*jaxpr.outvars, *(v for e in jaxpr.eqns[index + 1 :] for v in e.invars)]
+    later = [*jaxpr.outvars, *(v for e in _after(jaxpr, eqn) for v in e.invars)]
     kept = {v for v in later if not isinstance(v, core.Literal)}
     kept.update(jaxpr.constvars, (v for i, v in enumerate(jaxpr.invars) if i not in outer.free))
     free = {
@@ -123,6 +145,6 @@ def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
             found = _of_equation(jaxpr, eqn, found)
         if levels[-1][1].primitive is ctx.primitive:
             return found
-    except (AttributeError, LookupError, StopIteration, TypeError):
-        pass  # An unknown version of JAX. XLA keeps the guess below right, by copying.
+    except _UNKNOWN_JAX:
+        pass  # XLA keeps the guess below right, by copying.
     return Buffers(frozenset(range(len(ctx.avals_in))), {})

@@ -131,7 +131,9 @@ def test_a_change_to_an_object_is_not_lost_silently():
     with pytest.raises(ValueError, match=r"changed `args\[0\].*would be lost"):
         jaxfused.fuse_fn(nnx_step)(model, nnx_optimizer)
     with pytest.raises(ValueError, match=r"changed `args\[0\].*would be lost"):
-        jaxfused.fuse_fn(lambda to, m: nnx.update(to, nnx.state(m)))(optax.tree.zeros_like(model), model)
+        jaxfused.fuse_fn(lambda to, m: nnx.update(to, nnx.state(m)))(
+            optax.tree.zeros_like(model), model
+        )
 
 
 def test_tied_weights_are_explained():

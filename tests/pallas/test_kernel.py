@@ -99,29 +99,35 @@ def test_a_second_run_has_the_same_bits():
     ref.assert_same_bits(first, second)
 
 
-def test_memcheck_is_clean(request):
+@pytest.fixture
+def memcheck(request):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    command = [
-        "compute-sanitizer",
-        "--tool=memcheck",
-        "--error-exitcode=9",
-        "--report-api-errors=no",
-    ]
-    command += [
-        sys.executable,
-        "-m",
-        "pytest",
-        __file__,
-        "-q",
-        "-k",
-        "sizes_around or fresh_outputs",
-    ]
-    # With an allocation of its own for each array, an access past a leaf's end is out of bounds.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    result = subprocess.run(
-        command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout[-3000:]
-    assert "6 passed" in result.stdout
-    assert "ERROR SUMMARY: 0 errors" in result.stdout
+
+    def run(*args):
+        command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", sys.executable]
+        # The other allocators hand out parts of larger blocks, in which memcheck sees no overrun.
+        environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
+        options = {"env": environment, "cwd": request.config.rootpath, "text": True}
+        return subprocess.run([*command, *args], capture_output=True, **options).stdout
+
+    return run
+
+
+def test_memcheck_is_clean(memcheck):
+    output = memcheck("-m", "pytest", __file__, "-q", "-k", "sizes_around or fresh_outputs")
+    assert "6 passed" in output, output[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
+
+
+ONE_ELEMENT_TOO_FAR = """
+import jax, jaxfused
+from jaxfused.pallas import memory, probe
+assert probe.failure() is None
+memory.last_count = lambda size, tiling, right=memory.last_count: right(size, tiling) + 1
+print(jaxfused.fuse_fn(lambda x: x + 1, implementation="pallas")(jax.numpy.ones(1025)))
+"""
+
+
+def test_memcheck_would_see_an_overrun(memcheck):
+    assert "Invalid __global__ read" in memcheck("-c", ONE_ELEMENT_TOO_FAR)

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxfused.fusion.graph import Graph, Kind, Node, Value, live
 from jaxfused.pallas import ops
 
@@ -31,6 +33,20 @@ def uniform_values(nodes: Sequence[Node]) -> set[Value]:
     return uniform
 
 
+def _complex_work(nodes: Sequence[Node]) -> dict[Node, Any]:
+    """The nodes that work only on complex arrays or on their parts, with the complex dtype."""
+    found: dict[Any, Any] = {}
+    for node in nodes:
+        origins = [
+            v.dtype if jnp.issubdtype(v.dtype, jnp.complexfloating) else found.get(v.node)
+            for v in node.inputs
+            if v.is_array
+        ]
+        if origins and all(dtype is not None for dtype in origins):
+            found[node] = origins[0]
+    return found
+
+
 def _keep_booleans_in_registers(graph: Graph) -> None:
     """Hands back to XLA each node that would have to load or store a boolean array."""
     changed = True
@@ -46,11 +62,11 @@ def _keep_booleans_in_registers(graph: Graph) -> None:
                 node.kind, changed = Kind.XLA, True
 
 
-def _mark_sums(graph: Graph) -> None:
+def _mark_sums(graph: Graph, nodes: Sequence[Node]) -> None:
     """Marks whole-array sums, and folds `sum(a) + sum(b) + c` into one node."""
     uniform = uniform_values(graph.nodes)
     uses = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])
-    for node in graph.nodes:
+    for node in nodes:
         name = node.eqn.primitive.name
         if name not in ("reduce_sum", "add"):
             continue
@@ -74,12 +90,15 @@ def _mark_sums(graph: Graph) -> None:
 
 def classify(graph: Graph) -> None:
     """Sets the kind of each node."""
-    for node in graph.nodes:
+    # A kernel for the real steps in a complex leaf's update would only force them into memory.
+    on_complex = _complex_work(graph.nodes)
+    candidates = [node for node in graph.nodes if node not in on_complex]
+    for node in candidates:
         operands, results = ([v.aval for v in vs] for vs in (node.inputs, node.outputs))
         if is_elementwise(node.eqn.primitive.name, operands, results):
             node.kind = Kind.MAP
     _keep_booleans_in_registers(graph)
-    _mark_sums(graph)
+    _mark_sums(graph, candidates)
     graph.nodes = live(graph.nodes, graph.outputs)
 
 
@@ -95,7 +114,7 @@ def is_fed_by_control_flow(graph: Graph) -> bool:
 
 def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
-    uniform = uniform_values(graph.nodes)
+    uniform, on_complex = uniform_values(graph.nodes), _complex_work(graph.nodes)
     by_dtype: dict[str, set[str]] = collections.defaultdict(set)
     by_operation: collections.Counter[str] = collections.Counter()
     for node in graph.nodes:
@@ -103,8 +122,11 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
         if node.kind is not Kind.XLA or not arrays:
             continue
         name = node.eqn.primitive.name
-        if refused := next((v for v in arrays if v.dtype not in ops.STORABLE), None):
-            by_dtype[str(refused.dtype)].add(name)
+        refused = next(
+            (v.dtype for v in arrays if v.dtype not in ops.STORABLE), on_complex.get(node)
+        )
+        if refused is not None:
+            by_dtype[str(refused)].add(name)
         else:
             by_operation[name] += 1
     return (

@@ -47,7 +47,7 @@ def scaled_norm(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
     dtype = np.finfo(precision.arithmetic_dtype(*map(precision.dtype_of, leaves))).dtype
     totals, limits = [jnp.zeros((), dtype)] * 3, _RANGES[dtype]
     # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
-    # leaves takes minutes to compile.
+    # leaves takes minutes to compile. On JAX 0.10's CPU back end it does so all the same.
     for sums in lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves]):
         totals = list(map(lax.add, totals, sums))
     plain, shrunk, grown = totals

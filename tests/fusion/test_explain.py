@@ -57,8 +57,9 @@ def test_what_is_not_fused_is_named_without_a_warning(standard_promotion, tx, la
 
 
 def test_a_dtype_off_the_list_is_named():
-    (note,) = jaxfused.explain(jaxfused.adam(0.1), [jnp.ones(3, "complex64")]).not_fused
-    assert "complex64" in note
+    plan = jaxfused.explain(clip_adamw(), [jnp.ones(3, "complex64")])
+    assert plan.launches == ()
+    assert all("complex64" in note for note in plan.not_fused) and plan.not_fused
 
 
 def test_bad_arguments():

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import hypothesis
@@ -65,15 +66,17 @@ def test_has_optaxs_numbers_and_state(backend):
     assert type(jaxfused.clip_by_global_norm(2.0).init(grads)) is type(tx.init(grads))
 
 
-@pytest.mark.parametrize("size", [1, 4])
-def test_the_norm_of_1024_bfloat16_leaves_is_summed_in_float32(backend, size):
-    leaves = [jnp.full(size, size**-0.5, "bfloat16")] * 1024
-    norm = backend.run(
-        lambda x: jaxfused.global_norm(x, implementation=backend.implementation),
-        leaves,
-        launches=size // 4,
-    )
-    assert (norm, norm.dtype) == (32, "float32")
+def norm_of_1024_leaves(backend, leaf, launches):
+    norm = functools.partial(jaxfused.global_norm, implementation=backend.implementation)
+    return backend.run(norm, [jnp.array(leaf, "bfloat16")] * 1024, launches=launches)
+
+
+def test_the_norm_of_1024_bfloat16_leaves_is_summed_in_float32(backend):
+    ref.assert_same_bits(norm_of_1024_leaves(backend, [1], launches=0), np.float32(32))
+
+
+def test_a_launch_sums_1024_bfloat16_leaves_in_float32(kernels):
+    ref.assert_same_bits(norm_of_1024_leaves(kernels, [0.5] * 4, launches=1), np.float32(32))
 
 
 def test_the_norm_is_right_at_every_scale(backend):

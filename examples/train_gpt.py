@@ -133,7 +133,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     training, held_out = np.split(text, [len(text) * 9 // 10])
     rng, model = np.random.default_rng(0), GPT(size)
     test = sample(held_out, 64, size, rng)
-    params = jax.jit(model.init)(jax.random.key(0), test[:1, :-1])
+    key = jax.random.key(0, impl="rbg")  # It compiles much faster than the default.
+    params = jax.jit(model.init)(key, test[:1, :-1])
     runs = {}
     for library in optax, jaxfused:
         own, tx = jax.tree.map(jnp.copy, params), make_optimizer(library, size.steps)

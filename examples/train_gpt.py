@@ -67,19 +67,14 @@ class GPT(nn.Module):
         return nn.Dense(256, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x)).astype(jnp.float32)
 
 
-@jax.jit
-def evaluate(state: TrainState, windows: jax.Array) -> jax.Array:
-    return loss(state.params, state, windows)
-
-
-def loss(params: Any, state: TrainState, windows: jax.Array) -> jax.Array:
-    logits = state.apply_fn(params, windows[:, :-1])
+def loss(params: Any, apply_fn: Any, windows: jax.Array) -> jax.Array:
+    logits = apply_fn(params, windows[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
 
 @jax.jit(donate_argnums=0)
 def train_step(state: TrainState, windows: jax.Array) -> tuple[TrainState, jax.Array]:
-    value, grads = jax.value_and_grad(loss)(state.params, state, windows)
+    value, grads = jax.value_and_grad(loss)(state.params, state.apply_fn, windows)
     return state.apply_gradients(grads=grads), value
 
 
@@ -99,8 +94,8 @@ class Run:
         self.losses.append(float(np.mean(jax.device_get(losses))))
 
 
-def sample(text: np.ndarray, count: int, size: Size, rng: np.random.Generator) -> jax.Array:
-    starts = rng.integers(len(text) - size.context, size=(count, 1))
+def sample(text: np.ndarray, size: Size, rng: np.random.Generator) -> jax.Array:
+    starts = rng.integers(len(text) - size.context, size=(size.batch, 1))
     return jnp.asarray(text[starts + np.arange(size.context + 1)], jnp.int32)
 
 
@@ -132,9 +127,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     text, size = parse(argv)
     training, held_out = np.split(text, [len(text) * 9 // 10])
     rng, model = np.random.default_rng(0), GPT(size)
-    test = sample(held_out, 64, size, rng)
+    tests = [sample(held_out, size, rng) for _ in range(4)]
     key = jax.random.key(0, impl="rbg")  # It compiles much faster than the default.
-    params = jax.jit(model.init)(key, test[:1, :-1])
+    params = jax.jit(model.init)(key, tests[0][:, :-1])
     runs = {}
     for library in optax, jaxfused:
         own, tx = jax.tree.map(jnp.copy, params), make_optimizer(library, size.steps)
@@ -144,14 +139,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = jax.devices()[0].device_kind
     print(f"{optax.tree.size(params):,} parameters, {len(text):,} bytes of text, on {device}.\n")
     print(
-        jaxfused.explain(train_step, runs["jaxfused"].state, test[: size.batch]),
+        jaxfused.explain(train_step, runs["jaxfused"].state, tests[0]),
         end="\n\n",
         flush=True,
     )
     with tqdm(total=size.steps, desc="training both", unit="step") as bar:
         for done in range(0, size.steps, STEPS_PER_TURN):
             steps = min(STEPS_PER_TURN, size.steps - done)
-            batches = [sample(training, size.batch, size, rng) for _ in range(steps)]
+            batches = [sample(training, size, rng) for _ in range(steps)]
             for run in runs.values():
                 run.take_turn(batches)
             bar.set_postfix(
@@ -159,10 +154,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
             bar.update(steps)
 
+    evaluate = jax.jit(lambda params, windows: loss(params, model.apply, windows))
     print(f"\n{'':10}{'first loss':>12}{'last loss':>12}{'held out':>12}{'ms a step':>12}")
     for name, run in runs.items():
         time_ms = statistics.median(run.step_times_ms[1:])  # The first turn compiles.
-        figures = run.losses[0], run.losses[-1], float(evaluate(run.state, test)), time_ms
+        test_loss = statistics.mean(float(evaluate(run.state.params, x)) for x in tests)
+        figures = run.losses[0], run.losses[-1], test_loss, time_ms
         print(f"{name:10}" + "".join(f"{x:12.3f}" for x in figures))
 
 

@@ -56,7 +56,6 @@ class Node:
     eqn: core.JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
-    order: int
     kind: Kind = Kind.XLA
 
 
@@ -131,7 +130,7 @@ class _Builder:
         except TypeError:  # A parameter is unhashable.
             outputs = []
         if not outputs:
-            node = Node(eqn, inputs, outputs, len(self.nodes))
+            node = Node(eqn, inputs, outputs)
             outputs.extend(Value(v.aval, node) for v in eqn.outvars)
             self.nodes.append(node)
         return outputs

@@ -1,5 +1,7 @@
-"""Pairs the leaves of pytrees by path, and words the errors when they do not match."""
+"""Takes the arrays out of pytrees, pairs leaves by path, and words the errors of a mismatch."""
 
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +24,34 @@ def is_float0(leaf: Any) -> bool:
 def is_numeric(leaf: Any) -> bool:
     """Whether a leaf is an array or a Python number."""
     return is_array(leaf) or isinstance(leaf, int | float | complex)
+
+
+_ARRAY = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its arrays."""
+
+    structure: Any
+    leaves: list[Any]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        rest = iter(arrays)
+        return self.structure.unflatten([next(rest) if x is _ARRAY else x for x in self.leaves])
+
+
+def split(tree: Any, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
+    """A tree's arrays, and the rest of it."""
+
+    def static(leaf: Any) -> Any:
+        if is_dynamic(leaf):
+            return _ARRAY
+        # A `float0` leaf holds no data, even as a tracer.
+        return np.zeros(leaf.shape, jax.dtypes.float0) if is_float0(leaf) else leaf
+
+    leaves, structure = jax.tree.flatten(tree)
+    return list(filter(is_dynamic, leaves)), Skeleton(structure, list(map(static, leaves)))
 
 
 def by_path(tree: Any) -> dict[KeyPath, Any]:

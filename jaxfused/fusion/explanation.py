@@ -130,18 +130,15 @@ def _trace_function(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if hasattr(fn, "trace"):  # JAX's `jit`, or NNX's
         return fn.trace(*args, **kwargs)
     # Equinox's `jit` shows up in a jaxpr as one call, which says what is donated.
-    structure: Any
-    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays, skeleton = _trees.split((args, kwargs), _is_dynamic)
 
     def call(*arrays: Any) -> list[Any]:
-        rest = iter(arrays)
-        args, kwargs = structure.unflatten([next(rest) if _is_dynamic(x) else x for x in leaves])
+        args, kwargs = skeleton.fill(arrays)
         result = fn(*args, **kwargs)
         given = set(map(id, arrays))
         changed = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in given]
         return list(filter(_trees.is_array, changed + jax.tree.leaves(result)))
 
-    arrays = list(filter(_is_dynamic, leaves))
     jaxpr = jax.make_jaxpr(call)(*arrays).jaxpr
     donated = {
         id(var)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
-import numpy as np
 from jax.interpreters import mlir
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
@@ -21,34 +20,11 @@ R = TypeVar("R")
 
 mlir.register_lowering(primitive.fused_p, choice.lower, cacheable=False)
 
-_ARRAY = object()
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Skeleton:
-    """A pytree without its arrays."""
-
-    structure: Any
-    leaves: list[Any]
-
-    def fill(self, arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        return self.structure.unflatten([next(rest) if x is _ARRAY else x for x in self.leaves])
-
-
-def _split(tree: Any) -> tuple[list[Any], _Skeleton]:
-    def static(leaf: Any) -> Any:
-        if _trees.is_float0(leaf):  # It holds no data, even as a tracer.
-            return np.zeros(leaf.shape, jax.dtypes.float0)
-        return _ARRAY if _trees.is_array(leaf) else leaf
-
-    leaves, structure = jax.tree.flatten(tree)
-    return list(filter(_trees.is_array, leaves)), _Skeleton(structure, list(map(static, leaves)))
 
 
 def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequence[Any]) -> None:
@@ -70,17 +46,17 @@ def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequ
 def _trace_and_bind(
     fn: Callable[..., Any], arguments: Any, route: Route, updates_first: bool
 ) -> Any:
-    arrays, skeleton = _split(arguments)
+    arrays, skeleton = _trees.split(arguments)
     look_back, traced = LookBack(arrays), []
 
     def fused(*sources: Any) -> list[Any]:
         args, kwargs = copies = skeleton.fill(look_back.replay(sources))
         before = _trees.by_path(copies)
         result = fn(*args, **kwargs)
-        results, result_skeleton = _split(result)
+        results, result_skeleton = _trees.split(result)
         _refuse_lost_changes(copies, before, results)
         traced.append(
-            (result_skeleton, [x.size for x in _split(result[0])[0]] if updates_first else [])
+            (result_skeleton, [x.size for x in _trees.split(result[0])[0]] if updates_first else [])
         )
         return results
 
@@ -111,7 +87,7 @@ def call(
         if forced or jaxprs.is_staging():
             raise
     with jax.disable_jit():  # Outside `jit`, optax lets a schedule branch on its count.
-        arrays, skeleton = _split(fn(*args, **kwargs))
+        arrays, skeleton = _trees.split(fn(*args, **kwargs))
     return skeleton.fill(missed.mark(arrays, route, NEEDS_VALUES))
 
 

@@ -32,8 +32,8 @@ class Tiling:
 def choose(program: Program) -> Tiling:
     """One tile a block, or more where a block ends in a reduction, to spread that cost.
 
-    On an H200, tiles of 512 to 2,048 elements were within 3% of this for updates; for sums, larger
-    tiles were slower.
+    On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
+    tiles were mostly slower.
     """
     narrow = all(dtype.itemsize == 2 for dtype in program.arrays + program.stored_dtypes)
     vector = 8 if narrow else 4

@@ -1,22 +1,35 @@
 """optax's optimizers on in-place GPU kernels. Only the names below are public."""
 
-from jaxfused._optimizers import adam, adamw, clip_by_global_norm, global_norm, scale_by_adam
+from jaxfused._api.adam_family import adam, adamw, adan, amsgrad, lamb, scale_by_adam
+from jaxfused._api.gradients import clip_by_global_norm, global_norm, skip_nonfinite
+from jaxfused._api.other_optimizers import adagrad, lion, rmsprop, set_to_zero, sgd
 from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion.explanation import explain
 from jaxfused.fusion.function import fuse_fn
 from jaxfused.fusion.transformation import fuse, step
+from jaxfused.transforms.guard import DynamicScale
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DynamicScale",
     "NotFusedWarning",
+    "adagrad",
     "adam",
     "adamw",
+    "adan",
+    "amsgrad",
     "clip_by_global_norm",
     "explain",
     "fuse",
     "fuse_fn",
     "global_norm",
+    "lamb",
+    "lion",
+    "rmsprop",
     "scale_by_adam",
+    "set_to_zero",
+    "sgd",
+    "skip_nonfinite",
     "step",
 ]

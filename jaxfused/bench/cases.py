@@ -8,25 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-import jaxfused
-from jaxfused.bench import torch_peer, trees
+from jaxfused.bench import torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
-
-_LIBRARIES: dict[str, Any] = {"optax": optax, "jaxfused": jaxfused}
-_LEARNING_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-4, 0.1, 1.0
-
-
-def _optimizer(library: Any, clip: bool = True) -> optax.GradientTransformation:
-    adamw = library.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
-    return optax.chain(library.clip_by_global_norm(_MAX_NORM), adamw) if clip else adamw
-
-
-def _step(tx: optax.GradientTransformation, carry: Any, grads: Any) -> Any:
-    params, state = carry
-    updates, state = tx.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
 
 
 def _key(seed: int) -> jax.Array:
@@ -40,10 +24,10 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class TreeCase:
-    """The optimizer step alone, through `update` and `apply_updates`."""
+    """The optimizer step alone."""
 
     shapes: Callable[[], trees.Shapes]
-    clip: bool = True
+    workload: workloads.Workload = workloads.CLIP_ADAMW
     dtype: str = "float32"
     donate: bool = True  # If not, each step is a call of its own, since a loop donates its carry.
 
@@ -57,24 +41,20 @@ class TreeCase:
     def facts(self) -> dict[str, Any]:
         parameters = sum(map(math.prod, self.shapes()))
         parameter_bytes = parameters * jnp.dtype(self.dtype).itemsize
-        # Read parameter, gradient and two moments, write three; the norm reads the gradient again.
-        floor_bytes = parameter_bytes * (7 + self.clip)
         return {
             "leaves": len(self.shapes()),
             "parameter_bytes": parameter_bytes,
-            "floor_bytes": floor_bytes,
+            "floor_bytes": parameter_bytes * self.workload.passes,
         }
 
     def lower(self, steps: int) -> dict[str, Program]:
         params = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes()]
 
-        def lower(tx: optax.GradientTransformation) -> Program:
-            args = (params, jax.eval_shape(tx.init, params)), params
-            return Program(
-                functools.partial(_step, tx), args, steps, loop=self.donate, donate=self.donate
-            )
+        def lower(step: workloads.Step) -> Program:
+            args = jax.eval_shape(step.init, params), params
+            return Program(step.run, args, steps, loop=self.donate, donate=self.donate)
 
-        return {name: lower(_optimizer(library, self.clip)) for name, library in _LIBRARIES.items()}
+        return {name: lower(step) for name, step in self.workload.steps().items()}
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         def draw(offset: int) -> list[jax.Array]:
@@ -84,14 +64,10 @@ class TreeCase:
 
         grads, contestants = draw(1), {}
         for name, program in programs.items():
-            params = draw(0)
-            state = _optimizer(_LIBRARIES[name], self.clip).init(params)
-            contestants[name] = program.enter((params, state), (grads,), lambda carry: carry[0])
-        if self.donate and torch_peer.version():
-            max_norm = _MAX_NORM if self.clip else None
-            contestants["torch"] = torch_peer.enter(
-                draw(0), grads, steps, max_norm, lr=_LEARNING_RATE, weight_decay=_WEIGHT_DECAY
-            )
+            carry = self.workload.steps()[name].init(draw(0))
+            contestants[name] = program.enter(carry, (grads,), lambda carry: carry[0])
+        if self.donate and self.workload.torch and torch_peer.version():
+            contestants["torch"] = torch_peer.enter(self.workload.torch, draw(0), grads, steps)
         return contestants
 
 
@@ -113,7 +89,8 @@ class TrainCase:
         model, *self._batch = getattr(models, self.model)()
         variables = jax.jit(model.init)(_key(0), self._batch[0][:1])
         self._states = {
-            name: models.start(model, variables, _optimizer(x)) for name, x in _LIBRARIES.items()
+            name: models.start(model, variables, workloads.clip_adamw(library))
+            for name, library in workloads.LIBRARIES.items()
         }
         return {
             name: Program(models.train_step, (state, *self._batch), steps, loop=True, donate=True)
@@ -135,10 +112,11 @@ CASES: dict[str, TreeCase | TrainCase] = {
     "lora": TreeCase(trees.lora),
     "llama": TreeCase(trees.llama),
     "llama-not-donated": TreeCase(trees.llama, donate=False),
-    "gpt2-no-clip": TreeCase(trees.gpt2, clip=False),
-    "gpt2-bfloat16-no-clip": TreeCase(trees.gpt2, clip=False, dtype="bfloat16"),
-    "one-leaf-no-clip": TreeCase(trees.one_leaf, clip=False),
+    "gpt2-no-clip": TreeCase(trees.gpt2, workloads.ADAMW),
+    "gpt2-bfloat16-no-clip": TreeCase(trees.gpt2, workloads.ADAMW, dtype="bfloat16"),
+    "one-leaf-no-clip": TreeCase(trees.one_leaf, workloads.ADAMW),
     "mlp": TreeCase(trees.mlp),
+    **{f"gpt2-{name}": TreeCase(trees.gpt2, workload) for name, workload in workloads.MORE.items()},
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
 }

@@ -1,12 +1,20 @@
-"""torch's fused AdamW as a contestant, replayed from a CUDA graph to spare it Python's cost."""
+"""torch's optimizers as contestants, replayed from a CUDA graph to spare it Python's cost."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxfused.bench.timing import Contestant
+
+
+class Peer(NamedTuple):
+    """A class of `torch.optim`, its arguments, and the norm to clip to."""
+
+    name: str
+    options: dict[str, Any]
+    max_norm: float | None = None
 
 
 def version() -> str | None:
@@ -21,22 +29,18 @@ def version() -> str | None:
 
 
 def enter(
-    params: Sequence[jax.Array],
-    grads: Sequence[jax.Array],
-    steps: int,
-    max_norm: float | None,
-    **adamw: Any,
+    peer: Peer, params: Sequence[jax.Array], grads: Sequence[jax.Array], steps: int
 ) -> Contestant:
     import torch
 
     tensors = [torch.from_dlpack(x).clone().requires_grad_() for x in jax.block_until_ready(params)]
     for tensor, grad in zip(tensors, jax.block_until_ready(grads), strict=True):
         tensor.grad = torch.from_dlpack(grad).clone()
-    optimizer = torch.optim.AdamW(tensors, fused=True, capturable=True, **adamw)
+    optimizer = getattr(torch.optim, peer.name)(tensors, **peer.options)
 
     def step() -> None:
-        if max_norm is not None:
-            torch.nn.utils.clip_grad_norm_(tensors, max_norm, foreach=True)
+        if peer.max_norm is not None:
+            torch.nn.utils.clip_grad_norm_(tensors, peer.max_norm, foreach=True)
         optimizer.step()
 
     step()  # The first step allocates the state, which a graph must not do.

@@ -7,7 +7,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import classify, launch, missed, plan, report
+from jaxfused.fusion import classify, launch, missed, plan, report, traffic
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.execute import execute
 from jaxfused.fusion.internals import lowering
@@ -42,7 +42,10 @@ def _miss(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None
     if route.updates and not route.pruned:
         return routes.NOT_PRUNED
     for cause, avals in (
-        (routes.UPDATES_USED, jaxpr.out_avals[: route.updates]),
+        (
+            routes.CONTROL_FLOW if route.in_cond else routes.UPDATES_USED,
+            jaxpr.out_avals[: route.updates],
+        ),
         (routes.OLD_OR_NEW, lowering.selected_against_operands(ctx) if route.elements else []),
     ):
         if sum(aval.size for aval in avals if aval.size > 1) > _EXTRA_PASS_SHARE * route.elements:
@@ -54,7 +57,7 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
     for_dtype, for_operation = classify.left_to_xla(chosen.graph)
     launched = any(stage.launches for stage in chosen.stages)
     forced = route.implementation == "pallas"
-    for note in for_dtype + for_operation:
+    for note in for_dtype + for_operation + traffic.left_to_xla(chosen.graph):
         surprising = note in for_dtype or not launched
         report.add_note(ctx, f"On plain XLA: {note}.", warning=forced and surprising)
     if route.hidden_cast and launched:
@@ -84,9 +87,7 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     miss = _miss(ctx, jaxpr, route)
     if miss and not forced:
         return plain(miss)
-    chosen = plan.make(jaxpr, lowering.buffers(ctx))
-    if classify.is_fed_by_control_flow(chosen.graph) and not forced:
-        return plain(routes.CONTROL_FLOW)
+    chosen = plan.make(jaxpr, lowering.buffers(ctx), always_launch=forced)
     if miss:
         report.add_note(ctx, f"The kernels cost an extra pass, because {miss}", warning=False)
     _report(ctx, chosen, route)

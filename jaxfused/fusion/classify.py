@@ -9,6 +9,23 @@ import jax.numpy as jnp
 from jaxfused.fusion.graph import Graph, Kind, Node, Value, live
 from jaxfused.pallas import ops
 
+# Each reduction, and the primitive that does the same to a pair.
+REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_and": "and",
+    "reduce_or": "or",
+}
+_FOLDS = {"add": "add", "max": "max", "min": "min", "and": "min", "or": "max"}
+
+
+_NO_SUCH_OPERATION = "not one of the kernels' elementwise operations or whole-leaf reductions"
+_REASONS = {
+    "jaxfused": "it asked for implementation='xla'",
+    "cond": "it spares work on some steps, or its branches hold work that kernels cannot do",
+}
+
 
 def is_elementwise(name: str, operands: Sequence[Any], results: Sequence[Any]) -> bool:
     """Whether an equation, given by its types, maps arrays of one shape in a way kernels take."""
@@ -55,61 +72,65 @@ def _keep_booleans_in_registers(graph: Graph) -> None:
         in_memory = {v for n in graph.nodes if n.kind is Kind.XLA for v in n.inputs + n.outputs}
         in_memory.update(graph.inputs, graph.outputs)
         for node in graph.nodes:
-            if node.kind is Kind.MAP and any(
+            if node.kind is not Kind.XLA and any(
                 v.is_array and v.dtype not in ops.STORABLE and (v in in_memory or v.node is None)
                 for v in node.inputs + node.outputs
             ):
                 node.kind, changed = Kind.XLA, True
 
 
-def _mark_sums(graph: Graph, nodes: Sequence[Node]) -> None:
-    """Marks whole-array sums, and folds `sum(a) + sum(b) + c` into one node."""
-    uniform = uniform_values(graph.nodes)
-    uses = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])
-    for node in nodes:
-        name = node.eqn.primitive.name
-        if name not in ("reduce_sum", "add"):
-            continue
-        (total,) = node.outputs
-        if total.aval.shape != () or total.dtype not in ops.SUMMABLE:
-            continue
-        if name == "reduce_sum":
-            if node.inputs[0].is_array and node.inputs[0] not in uniform:
-                node.kind = Kind.SUM
-            continue
-        terms: list[Value] = []
-        for value in node.inputs:
-            if value.node is not None and value.node.kind is Kind.SUM and uses[value] == 1:
-                node.kind = Kind.SUM
-                terms += value.node.inputs
-                value.node.inputs = []
-            else:
-                terms.append(value)
-        node.inputs = terms
+def fold_of(node: Node) -> str:
+    """How a reduction, or a pair of reductions, is folded. See `pallas.ops.FOLDS`."""
+    return _FOLDS[REDUCTIONS.get(node.name, node.name)]
+
+
+def _is_whole_reduction(node: Node, uniform: set[Value]) -> bool:
+    if node.name not in REDUCTIONS or node.outputs[0].aval.shape != ():
+        return False
+    (array,) = node.inputs
+    if not array.is_array or array in uniform:
+        return False
+    if array.dtype in ops.BOOLS:
+        return array.is_mapped and node.name != "reduce_sum"
+    return array.dtype in ops.STORABLE and node.name not in ("reduce_and", "reduce_or")
 
 
 def classify(graph: Graph) -> None:
-    """Sets the kind of each node."""
+    """Marks each node that a kernel can do."""
     # A kernel for the real steps in a complex leaf's update would only force them into memory.
     on_complex = _complex_work(graph.nodes)
     candidates = [node for node in graph.nodes if node not in on_complex]
     for node in candidates:
         operands, results = ([v.aval for v in vs] for vs in (node.inputs, node.outputs))
-        if is_elementwise(node.eqn.primitive.name, operands, results):
+        if is_elementwise(node.name, operands, results):
             node.kind = Kind.MAP
+    uniform = uniform_values(graph.nodes)
+    for node in candidates:
+        if _is_whole_reduction(node, uniform):
+            node.kind = Kind.REDUCE
     _keep_booleans_in_registers(graph)
-    _mark_sums(graph, candidates)
+
+
+def merge_reductions(graph: Graph) -> None:
+    """Makes one node of `sum(a) + sum(b) + c`, and likewise for the other reductions."""
+    uses = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])
+    for node in graph.nodes:
+        if node.name not in _FOLDS or node.outputs[0].aval.shape != ():
+            continue
+        if node.name in ("and", "or") and node.outputs[0].dtype not in ops.BOOLS:
+            continue
+        terms: list[Value] = []
+        for value in node.inputs:
+            part = value.node
+            alone = uses[value] == 1
+            if part and part.kind is Kind.REDUCE and alone and fold_of(part) == fold_of(node):
+                node.kind = Kind.REDUCE
+                terms += part.inputs
+                part.inputs = []
+            else:
+                terms.append(value)
+        node.inputs = terms
     graph.nodes = live(graph.nodes, graph.outputs)
-
-
-def is_fed_by_control_flow(graph: Graph) -> bool:
-    """Whether a kernel would work on arrays that a conditional or a loop has just written."""
-    return any(
-        v.is_array and v.node is not None and v.node.eqn.primitive.name in ("cond", "while", "scan")
-        for node in graph.nodes
-        if node.kind is Kind.MAP
-        for v in node.inputs
-    )
 
 
 def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
@@ -118,10 +139,10 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     by_dtype: dict[str, set[str]] = collections.defaultdict(set)
     by_operation: collections.Counter[str] = collections.Counter()
     for node in graph.nodes:
-        arrays = [v for v in node.inputs + node.outputs if v.is_array and v not in uniform]
+        arrays = [v for v in node.arrays if v not in uniform]
         if node.kind is not Kind.XLA or not arrays:
             continue
-        name = node.eqn.primitive.name
+        name = node.name
         refused = next(
             (v.dtype for v in arrays if v.dtype not in ops.STORABLE), on_complex.get(node)
         )
@@ -135,9 +156,7 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
             for dtype, names in by_dtype.items()
         ],
         [
-            f"{count} x a function that asked for implementation='xla'"
-            if name == "jaxfused"
-            else f"{count} x {name}: not one of the kernels' elementwise operations or whole sums"
+            f"{count} x {name}: {_REASONS.get(name, _NO_SUCH_OPERATION)}"
             for name, count in by_operation.items()
         ],
     )

@@ -2,76 +2,154 @@
 
 import collections
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Kind, Node, Value
 from jaxfused.fusion.plan import Launch, Plan
-from jaxfused.pallas import tiling
-from jaxfused.pallas.spec import Executor
+from jaxfused.pallas import ops, tiling
+from jaxfused.pallas.spec import Accumulator, Executor, carrier
+
+_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
+_MAX_DEPTH = 64  # Of the scalar work that is done for all leaves at once.
 
 
-def _subtotals(launch: Launch, partials: jax.Array) -> Iterator[tuple[Node, jax.Array]]:
-    """Adds up the blocks of each run of leaves that belong to the same sums."""
-    owners = list(zip(*launch.sums, strict=True))
+class _Subtotal(NamedTuple):
+    """One launch's share of a reduction: `row[run]`."""
+
+    row: jax.Array
+    run: int
+
+
+def _subtotals(
+    launch: Launch, accumulator: Accumulator, numbers: Sequence[int], partials: jax.Array
+) -> Iterator[tuple[Node, _Subtotal]]:
+    """Folds the blocks of each run of leaves that belong to the same reductions."""
+    owners = list(zip(*(launch.reductions[i] for i in numbers), strict=True))
     starts = [i for i, owner in enumerate(owners) if i == 0 or owner != owners[i - 1]]
     blocks = partials[:, None]
     if len(starts) > 1:
-        # A masked sum, since a scatter-add on a GPU adds in whatever order its threads arrive.
+        # With a mask, since a scatter-add on a GPU adds in whatever order its threads arrive.
         firsts = tiling.first_blocks(launch.sizes, tiling.choose(launch.program))
         edges = np.array([[firsts[i]] for i in (*starts, -1)], np.int32)
         block = jnp.arange(firsts[-1], dtype=jnp.int32)[None]
-        blocks = jnp.where(((block >= edges[:-1]) & (block < edges[1:]))[None], blocks, 0)
-    totals = blocks.sum(2)
-    for run, start in enumerate(starts):
-        for i, owner in enumerate(owners[start]):
-            yield owner, totals[i, run].astype(owner.outputs[0].dtype)
+        inside = (block >= edges[:-1]) & (block < edges[1:])
+        blocks = jnp.where(inside[None], blocks, ops.identity(accumulator))
+    totals = ops.FOLDS[accumulator.fold].along(blocks, 2).astype(accumulator.dtype)
+    for i, row in enumerate(totals):
+        for run, start in enumerate(starts):
+            yield owners[start][i], _Subtotal(row, run)
+
+
+def _gather(subtotals: Sequence[_Subtotal]) -> jax.Array:
+    rows = {id(s.row): s.row for s in subtotals}
+    offsets = dict(zip(rows, np.cumsum([0, *map(len, rows.values())]), strict=False))
+    indices = [offsets[id(s.row)] + s.run for s in subtotals]
+    joined = jnp.concatenate(list(rows.values()))
+    return joined if indices == list(range(len(joined))) else joined[np.array(indices, np.int32)]
+
+
+def _bind(node: Node, inputs: Sequence[Any]) -> list[Any]:
+    primitive = node.eqn.primitive
+    with node.eqn.ctx.manager:
+        result = primitive.bind(*inputs, **primitive.get_bind_params(node.eqn.params))
+    return result if primitive.multiple_results else [result]
+
+
+def _finish(node: Node, subtotals: Sequence[Any], scalars: Sequence[Any]) -> jax.Array:
+    dtype = node.outputs[0].dtype
+    terms = [*subtotals, *(jnp.asarray(x, dtype).astype(carrier(dtype)) for x in scalars)]
+    return functools.reduce(ops.FOLDS[fold_of(node)].pair, terms).astype(dtype)
+
+
+def _scalars(node: Node) -> list[Value]:
+    return [v for v in node.inputs if not v.is_array]
 
 
 class _Run:
     def __init__(self, env: dict[Value, Any], executor: Executor) -> None:
         self._env = env
         self._executor = executor
-        self._subtotals: dict[Node, list[jax.Array]] = collections.defaultdict(list)
+        self._subtotals: dict[Node, list[_Subtotal]] = collections.defaultdict(list)
+        self._vectors: dict[tuple[Value, ...], jax.Array] = {}
         self._overwritten: set[Value] = set()
 
     def read(self, value: Value) -> Any:
+        """A value. Scalars, and arrays made from scalars alone, are computed on demand."""
         assert value not in self._overwritten, "a buffer is read after a launch wrote over it"
-        if value not in self._env:
-            if value.node is None:
-                return value.constant
-            self.node(value.node)  # Made from scalars alone, so no launch stores it.
-        return self._env[value]
+        todo = [value]  # Not by recursion: a chain of scalars can be as long as a tree is wide.
+        while todo:
+            node = todo[-1].node
+            if node is None or todo[-1] in self._env:
+                todo.pop()
+                continue
+            inputs = _scalars(node) if node.kind is Kind.REDUCE else node.inputs
+            if missing := [v for v in inputs if v.node is not None and v not in self._env]:
+                todo += missing
+            else:
+                self.node(node)
+        return self._env.get(value, value.constant)
 
     def node(self, node: Node) -> None:
-        if node.kind is Kind.SUM:
-            addends = [self.read(v) for v in node.inputs if not v.is_array]
-            results = [functools.reduce(lax.add, self._subtotals.pop(node) + addends)]
+        if node.kind is Kind.REDUCE:
+            subtotals = [row[run] for row, run in self._subtotals[node]]
+            results = [_finish(node, subtotals, list(map(self.read, _scalars(node))))]
         else:
-            primitive, inputs = node.eqn.primitive, list(map(self.read, node.inputs))
-            with node.eqn.ctx.manager:
-                result = primitive.bind(*inputs, **primitive.get_bind_params(node.eqn.params))
-            results = result if primitive.multiple_results else [result]
+            results = _bind(node, list(map(self.read, node.inputs)))
         self._env.update(zip(node.outputs, results, strict=True))
+
+    def _work(self, value: Value) -> Any:
+        """What a scalar is made by, if that can be done to a vector as well."""
+        node = value.node
+        if node is None:
+            return None
+        if node.kind is Kind.REDUCE:
+            return fold_of(node), len(self._subtotals[node]), len(_scalars(node))
+        dtypes = [v.dtype for v in node.inputs if v.size == 1]
+        if len(dtypes) == len(node.inputs) and (
+            node.name in _RESHAPES or ops.supports(node.name, dtypes, value.dtype)
+        ):
+            return node.name, node.eqn.params, dtypes
+        return None
+
+    def _vector(self, column: tuple[Value, ...], depth: int = 0) -> jax.Array:
+        """A scalar for each leaf. Work that is the same for all, as a trust ratio, is done once."""
+        if column not in self._vectors:
+            self._vectors[column] = self._make_vector(column, depth)
+        return self._vectors[column]
+
+    def _make_vector(self, column: tuple[Value, ...], depth: int) -> jax.Array:
+        first, work = column[0], self._work(column[0])
+        if len(set(column)) == 1:
+            return jnp.broadcast_to(jnp.asarray(self.read(first), first.dtype).ravel(), len(column))
+        if work is None or depth > _MAX_DEPTH or any(self._work(v) != work for v in column):
+            return jnp.concatenate([jnp.asarray(self.read(v), v.dtype).ravel() for v in column])
+        nodes = [v.node for v in column if v.node]
+        inputs = [self._vector(c, depth + 1) for c in zip(*map(_scalars, nodes), strict=True)]
+        if nodes[0].kind is Kind.REDUCE:
+            subtotals = zip(*(self._subtotals[node] for node in nodes), strict=True)
+            return _finish(nodes[0], list(map(_gather, subtotals)), inputs)
+        return inputs[0] if nodes[0].name in _RESHAPES else _bind(nodes[0], inputs)[0]
 
     def launch(self, launch: Launch) -> None:
         program = launch.program
-        scalars, arrays = (
-            [list(map(self.read, column)) for column in columns]
-            for columns in (launch.scalars, launch.arrays)
-        )
+        scalars = [
+            [self._vector(tuple(column)) if len(column) > 1 else self.read(column[0])]
+            for column in launch.scalars
+        ]
+        arrays = [list(map(self.read, column)) for column in launch.arrays]
         stored, partials = self._executor(program, scalars, arrays)
         for store, values, results in zip(program.stores, launch.stores, stored, strict=True):
             self._env.update(zip(values, results, strict=True))
             if store.overwrites is not None:
                 self._overwritten.update(launch.arrays[store.overwrites])
-        if partials is not None:
-            for owner, subtotal in _subtotals(launch, partials):
+        for rows, array in zip(program.partials_rows.items(), partials, strict=True):
+            for owner, subtotal in _subtotals(launch, *rows, array):
                 self._subtotals[owner].append(subtotal)
 
 

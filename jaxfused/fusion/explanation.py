@@ -47,7 +47,8 @@ class Explanation:
 
     Attributes:
         launches: The kernel launches in order. Each has `leaves`, `elements`, `reads` and `writes`
-            (dtype names), `in_place` (how many of the writes), `sums` and `bytes_moved`.
+            (dtype names), `in_place` (how many of the writes), `sums` (reductions of any kind) and
+            `bytes_moved`.
         parameters: How many elements the launches update or, if they only sum, read.
         not_fused: What stays on plain XLA or costs extra, and why.
         runs_here: Whether this machine has a GPU on which the kernels work.
@@ -123,7 +124,8 @@ def _trace_optimizer(tx: optax.GradientTransformation, params: Any, **extra_args
         return optax.apply_updates(params, updates), state
 
     state = jax.eval_shape(tx.init, params)
-    return jax.jit(train_step, donate_argnums=(0, 1)).trace(params, state, params, dynamic)
+    grads = params.fast if isinstance(params, optax.LookaheadParams) else params
+    return jax.jit(train_step, donate_argnums=(0, 1)).trace(params, state, grads, dynamic)
 
 
 def _trace_function(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -2,9 +2,10 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -25,7 +26,10 @@ CALLS = {
 class Kind(enum.Enum):
     XLA = enum.auto()  # Stays ordinary JAX.
     MAP = enum.auto()  # Elementwise over an array.
-    SUM = enum.auto()  # The total of every element of its inputs, arrays and scalars alike.
+    REDUCE = enum.auto()  # Folds every element of its inputs, arrays and scalars alike, into one.
+    BESIDE_XLA = (
+        enum.auto()
+    )  # A kernel could do it, but XLA does it in a pass that it makes anyway.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -58,6 +62,18 @@ class Node:
     outputs: list[Value]
     kind: Kind = Kind.XLA
 
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def arrays(self) -> list[Value]:
+        return [v for v in self.inputs + self.outputs if v.is_array]
+
+    @property
+    def on_xla(self) -> bool:
+        return self.kind in (Kind.XLA, Kind.BESIDE_XLA)
+
 
 @dataclasses.dataclass
 class Graph:
@@ -74,18 +90,15 @@ def callee(eqn: Any) -> Any:
     return eqn.params[CALLS[name]]
 
 
-def _is_zero(value: Value) -> bool:
-    while value.node and value.node.eqn.primitive.name in (
-        "broadcast_in_dim",
-        "convert_element_type",
-    ):
-        value = value.node.inputs[0]
-    return value.constant is not None and value.size == 1 and not np.any(value.constant)
+# A rewrite gives an equation's results in other terms, or None to keep the equation.
+Rewrite = Callable[["Builder", Any, list[Value]], list[Value] | None]
 
 
-class _Builder:
-    def __init__(self) -> None:
+class Builder:
+    def __init__(self, rewrites: Mapping[str, Rewrite]) -> None:
         self.nodes: list[Node] = []
+        self.rewrites = rewrites
+        self._traced: dict[Hashable, Any] = {}
         self._known: dict[Hashable, list[Value]] = {}
         self._scalars: dict[Hashable, Value] = {}
 
@@ -114,15 +127,20 @@ class _Builder:
     def add(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         if (called := callee(eqn)) is not None:
             return self.inline(called, inputs)
-        if eqn.primitive.name == "jaxfused_missed":
-            return inputs
-        if eqn.primitive.name == "optimization_barrier" and not any(v.is_array for v in inputs):
-            return inputs  # A hint about XLA's fusion of scalars, which would hide sums of sums.
-        if eqn.primitive.name in ("add", "or"):
-            # A frozen leaf gets an update of zeros, and should cost no pass over its memory.
-            for value, other in inputs, inputs[::-1]:
-                if value.is_array and value.aval == eqn.outvars[0].aval and _is_zero(other):
-                    return [value]
+        rewrite = self.rewrites.get(eqn.primitive.name)
+        results = rewrite(self, eqn, inputs) if rewrite else None
+        return self.keep(eqn, inputs) if results is None else results
+
+    def call(self, fn: Callable[..., Any], *args: Value) -> Value:
+        """The result of a function that is written in `jnp`."""
+        avals = tuple(v.aval for v in args)
+        if (fn, avals) not in self._traced:
+            types = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
+            self._traced[fn, avals] = jax.make_jaxpr(fn)(*types)
+        (result,) = self.inline(self._traced[fn, avals], args)
+        return result
+
+    def keep(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         # Equations without inputs are not merged: `jnp.empty` and the like want their own buffer.
         key = (eqn.primitive, tuple(eqn.params.items()), *inputs) if inputs else object()
         try:
@@ -146,9 +164,9 @@ def live(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def build(jaxpr: Any) -> Graph:
-    """The graph of a closed jaxpr that has no effects."""
-    builder = _Builder()
+def build(jaxpr: Any, rewrites: Mapping[str, Rewrite]) -> Graph:
+    """The graph of a closed jaxpr that has no effects, with rewrites by the primitive's name."""
+    builder = Builder(rewrites)
     inputs = [Value(aval) for aval in jaxpr.in_avals]
     outputs = builder.inline(jaxpr, inputs)
     return Graph(inputs, live(builder.nodes, outputs), outputs)

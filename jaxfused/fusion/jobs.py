@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Node, Value
-from jaxfused.pallas.spec import Op
+from jaxfused.pallas.spec import Op, Reduction
 
 # Work that shares an array shares a job, up to this many arrays. Past it registers would spill,
 # as when one array enters the update of every leaf.
@@ -13,7 +14,7 @@ MAX_ARRAYS = 24
 
 
 class Sink(NamedTuple):
-    """A value that a stage must store or, if `total` is given, add into that sum."""
+    """A value that a stage must store or, if `total` is given, fold into that reduction."""
 
     value: Value
     total: Node | None = None
@@ -34,7 +35,7 @@ class Recipe(NamedTuple):
     scalars: list[Value]
     ops: tuple[Op, ...]
     stores: dict[Value, int]
-    sums: list[tuple[Node, int]]
+    reductions: list[tuple[Node, Reduction]]
 
 
 def _walk(roots: Sequence[Value], stored: Container[Value]) -> tuple[list[Value], list[Value]]:
@@ -58,14 +59,19 @@ def _walk(roots: Sequence[Value], stored: Container[Value]) -> tuple[list[Value]
     return operands, computed
 
 
+def reads(sink: Sink, stored: Container[Value]) -> list[Value]:
+    """The arrays in memory that a sink is computed from."""
+    return [v for v in _walk([sink.value], stored)[0] if v.is_array]
+
+
 def split(sinks: Sequence[Sink], stored: Container[Value]) -> list[Job]:
     """Groups the sinks that read the same arrays. `stored` is what earlier stages wrote."""
     jobs: dict[Job, None] = {}
     reader: dict[Value, Job] = {}
     for sink in sinks:
-        reads = [v for v in _walk([sink.value], stored)[0] if v.is_array]
-        job = Job([], set(reads))
-        for other in dict.fromkeys(reader[v] for v in reads if v in reader):
+        arrays = reads(sink, stored)
+        job = Job([], set(arrays))
+        for other in dict.fromkeys(reader[v] for v in arrays if v in reader):
             if len(job.reads | other.reads) <= MAX_ARRAYS:
                 job.sinks += other.sinks
                 job.reads |= other.reads
@@ -85,9 +91,11 @@ def describe(job: Job, stored: Container[Value]) -> Recipe:
     ops = []
     for value in computed:
         assert value.node is not None
-        name, params = value.node.eqn.primitive.name, value.node.eqn.params
+        name, params = value.node.name, value.node.eqn.params
         args = tuple(register[v] for v in value.node.inputs)
         ops.append(Op(name, args, value.dtype, params["y"] if name == "integer_pow" else None))
     stores = {s.value: register[s.value] for s in job.sinks if s.total is None}
-    sums = [(s.total, register[s.value]) for s in job.sinks if s.total is not None]
-    return Recipe(arrays, scalars, tuple(ops), stores, sums)
+    reductions = [
+        (s.total, Reduction(register[s.value], fold_of(s.total))) for s in job.sinks if s.total
+    ]
+    return Recipe(arrays, scalars, tuple(ops), stores, reductions)

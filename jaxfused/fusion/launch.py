@@ -20,9 +20,8 @@ def run(program: Program, scalars: Columns, arrays: Columns, *, emulate: bool) -
     """See `pallas.spec.Executor`."""
     operands, tree = jax.tree.flatten((scalars, arrays))
     results = iter(launch_p.bind(*operands, program=program, tree=tree, emulate=emulate))
-    return [list(itertools.islice(results, len(arrays[0]))) for _ in program.stores], next(
-        results, None
-    )
+    stored = [list(itertools.islice(results, len(arrays[0]))) for _ in program.stores]
+    return stored, list(results)
 
 
 @launch_p.def_abstract_eval
@@ -30,9 +29,10 @@ def _types(*avals: Any, program: Program, tree: Any, emulate: bool) -> list[Any]
     leaves = tree.unflatten(avals)[1][0]
     blocks = tiling.first_blocks([x.size for x in leaves], tiling.choose(program))[-1]
     types = [x.update(dtype=d, weak_type=False) for d in program.stored_dtypes for x in leaves]
-    if program.sums:
-        types.append(jax.core.ShapedArray((len(program.sums), blocks), program.partials_dtype))
-    return types
+    return types + [
+        jax.core.ShapedArray((len(rows), blocks), accumulator.dtype)
+        for accumulator, rows in program.partials_rows.items()
+    ]
 
 
 class _Reductions(dict):

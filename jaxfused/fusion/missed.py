@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxfused._warnings import warn
 from jaxfused.fusion import report
 from jaxfused.fusion.internals import lowering
-from jaxfused.fusion.route import Route
+from jaxfused.fusion.route import UNKNOWN_JAX, Route
 
 missed_p = core.Primitive("jaxfused_missed")
 
@@ -31,7 +31,7 @@ def at_lowering(ctx: mlir.LoweringRuleContext, route: Route, cause: str) -> None
     """Raises, warns or does nothing, for a step that is about to be lowered to plain XLA."""
     _refuse_if_forced(route, cause)
     if lowering.is_for_gpu(ctx) or route.emulate:
-        report.add_note(ctx, message(cause), warning=True)
+        report.add_note(ctx, message(cause), warning=cause != UNKNOWN_JAX)  # Said already.
 
 
 def mark(results: Sequence[Any], route: Route, cause: str) -> list[Any]:

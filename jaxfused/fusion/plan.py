@@ -1,15 +1,18 @@
-"""Cuts a graph into stages at each reduction, and groups leaves that do the same work."""
+"""Turns a jaxpr into launches: groups leaves that do the same work, and picks their buffers."""
 
 import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxfused.fusion import classify, jobs
-from jaxfused.fusion.graph import Graph, Kind, Node, Value, build
-from jaxfused.fusion.jobs import Recipe, Sink
+from jaxfused.fusion import classify, jobs, traffic
+from jaxfused.fusion.graph import Builder, Graph, Kind, Node, Value, build
+from jaxfused.fusion.jobs import Recipe
+from jaxfused.fusion.rewrites import REWRITES
+from jaxfused.fusion.schedule import schedule
 from jaxfused.pallas import tiling
 from jaxfused.pallas.spec import Program, Scalar, Store
 
@@ -34,7 +37,7 @@ class Launch:
     scalars: list[list[Value]]
     arrays: list[list[Value]]
     stores: list[list[Value]]
-    sums: list[list[Node]]
+    reductions: list[list[Node]]
 
     @property
     def sizes(self) -> list[int]:
@@ -43,7 +46,7 @@ class Launch:
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """Ordinary JAX, which also finishes earlier stages' sums, and then one pass over memory."""
+    """Ordinary JAX on arrays, and then one pass over memory. Scalars are made where needed."""
 
     nodes: list[Node]
     launches: list[Launch]
@@ -55,38 +58,13 @@ class Plan:
     stages: list[Stage]
 
 
-def _schedule(graph: Graph) -> list[tuple[list[Node], list[Sink]]]:
-    """Each stage's ordinary nodes and sinks. Everything is done as early as it can be."""
-    uniform = classify.uniform_values(graph.nodes)
-    wanted = {*graph.outputs, *(v for n in graph.nodes if n.kind is Kind.XLA for v in n.inputs)}
-    nodes: dict[int, list[Node]] = collections.defaultdict(list)
-    sinks: dict[int, list[Sink]] = collections.defaultdict(list)
-    stage_of: dict[Value, int] = {}
-    for node in graph.nodes:
-        stage = 0
-        for value in node.inputs:
-            ready = stage_of.get(value, 0)
-            if node.kind is Kind.SUM and value.is_array:
-                sinks[ready].append(Sink(value, node))
-                ready += 1
-            elif node.kind is Kind.XLA and value.is_mapped and value not in uniform:
-                ready += 1  # A launch has to store it first.
-            stage = max(stage, ready)
-        if node.kind is not Kind.MAP:
-            nodes[stage].append(node)
-        elif node.outputs[0] in wanted and node.outputs[0] not in uniform:
-            sinks[stage].append(Sink(node.outputs[0]))
-        stage_of.update(dict.fromkeys(node.outputs, stage))
-    return [(nodes[i], sinks[i]) for i in range(max([*nodes, *sinks], default=0) + 1)]
-
-
 def _last_readers(
     graph: Graph, stages: Sequence[tuple[list[Node], list[Recipe]]]
 ) -> dict[Value, Recipe | None]:
     """For each array, the one job after which nothing reads it, if there is such a job."""
     last: dict[Value, Recipe | None] = {}
     for nodes, recipes in stages:
-        last.update((v, None) for node in nodes if node.kind is Kind.XLA for v in node.inputs)
+        last.update((v, None) for node in nodes for v in node.inputs)
         readers = collections.Counter(v for recipe in recipes for v in recipe.arrays)
         last.update((v, r if readers[v] == 1 else None) for r in recipes for v in r.arrays)
     last.update(dict.fromkeys(graph.outputs))
@@ -96,11 +74,17 @@ def _last_readers(
 class _Allocator:
     """Chooses the operand that each result overwrites: only one that is dead after the job."""
 
-    def __init__(self, graph: Graph, buffers: Buffers, last: Mapping[Value, Recipe | None]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        free: Sequence[Value],
+        homes: Mapping[Value, Value],
+        last: Mapping[Value, Recipe | None],
+    ) -> None:
         self._last = last
-        self._position = {v: i for i, v in enumerate(graph.inputs) if i in buffers.free}
+        self._position = {v: i for i, v in enumerate(free)}
         self._result_position = {v: i for i, v in enumerate(graph.outputs)}
-        self._homes = {graph.outputs[o]: graph.inputs[i] for o, i in buffers.homes.items()}
+        self._homes = homes
         self._claimed = set(self._homes.values())
 
     def stores(self, recipe: Recipe) -> tuple[Store, ...]:
@@ -149,7 +133,7 @@ def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
             ],
             _columns(r.arrays for r in part),
             _columns(r.stores for r in part),
-            _columns([total for total, _ in r.sums] for r in part),
+            _columns([total for total, _ in r.reductions] for r in part),
         )
 
 
@@ -161,21 +145,49 @@ def _group(recipes: Sequence[Recipe], allocator: _Allocator) -> list[Launch]:
             tuple(Scalar(v.dtype) for v in recipe.scalars),
             recipe.ops,
             allocator.stores(recipe),
-            tuple(register for _, register in recipe.sums),
+            tuple(reduction for _, reduction in recipe.reductions),
         )
         groups[program].append(recipe)
     return [launch for program, group in groups.items() for launch in _launches(program, group)]
 
 
-def make(jaxpr: Any, buffers: Buffers) -> Plan:
-    """The plan of a closed jaxpr that has no effects."""
-    graph = build(jaxpr)
+def _copy_in_passing(graph: Graph, homes: Mapping[int, int]) -> None:
+    """Lets a job that holds a result write it to a further buffer, as Adan's last gradient.
+
+    XLA would make that copy in a pass of its own.
+    """
+    loaded = {v for node in graph.nodes if node.kind is Kind.MAP for v in node.inputs}
+    placed: set[Value] = set()
+    for position, home in sorted(homes.items()):
+        value = graph.outputs[position]
+        moves = value.node is None and value in loaded and value is not graph.inputs[home]
+        if value.is_array and (moves or (value.is_mapped and value in placed)):
+            builder = Builder({})
+            graph.outputs[position] = builder.call(jnp.copy, value)
+            graph.nodes += builder.nodes
+            for node in builder.nodes:
+                node.kind = Kind.MAP
+        placed.add(value)
+
+
+def make(jaxpr: Any, buffers: Buffers, *, always_launch: bool = False) -> Plan:
+    """The plan of a closed jaxpr that has no effects.
+
+    Without `always_launch`, XLA keeps the work for which a launch would add a pass over memory.
+    """
+    graph = build(jaxpr, REWRITES)
     classify.classify(graph)
+    if not always_launch:
+        traffic.avoid_extra_passes(graph)
+    classify.merge_reductions(graph)
+    _copy_in_passing(graph, buffers.homes)
+    free = [v for i, v in enumerate(graph.inputs) if i in buffers.free]
+    homes = {graph.outputs[o]: graph.inputs[i] for o, i in buffers.homes.items()}
     stored: set[Value] = set()
     stages = []
-    for nodes, sinks in _schedule(graph):
+    for nodes, sinks in schedule(graph, free, homes):
         recipes = [jobs.describe(job, stored) for job in jobs.split(sinks, stored)]
         stored.update(v for recipe in recipes for v in recipe.stores)
         stages.append((nodes, recipes))
-    allocator = _Allocator(graph, buffers, _last_readers(graph, stages))
+    allocator = _Allocator(graph, free, homes, _last_readers(graph, stages))
     return Plan(graph, [Stage(nodes, _group(recipes, allocator)) for nodes, recipes in stages])

@@ -48,7 +48,7 @@ def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: list[int]
         reads=tuple(dtype.name for dtype in program.arrays),
         writes=tuple(dtype.name for dtype in program.stored_dtypes),
         in_place=sum(store.overwrites is not None for store in program.stores),
-        sums=len(program.sums),
+        sums=len(program.reductions),
         bytes_moved=sum(sizes) * program.bytes_per_element,
     )
     lowering.per_module(ctx, Report).launches.append(facts)

@@ -27,8 +27,8 @@ UPDATES_USED = (
     f"a later transformation, or applied beyond a `jit` or `cond`. {_FUSE_IT}"
 )
 CONTROL_FLOW = (
-    "its work is inside a `cond` or a loop, as with `optax.apply_if_finite` and "
-    f"`optax.MultiSteps`, and the kernels do not see through those. {ACCEPT_IT}"
+    "its updates leave a `cond` that spares work on some steps, or whose branches hold work that "
+    f"the kernels cannot do. {ACCEPT_IT}"
 )
 OLD_OR_NEW = (
     "`jnp.where` chooses between its results and their old values afterwards, in a pass of its "
@@ -42,6 +42,7 @@ NOT_PRUNED = (
     "0.12), so it is unknown whether the updates are needed. Use `jaxfused.step` or "
     "`jaxfused.fuse_fn`."
 )
+UNKNOWN_JAX = "`optax.apply_updates` cannot be followed on this JAX. Use `jaxfused.step`."
 EFFECTS = (
     "the function has effects (a debug print, a callback, a collective or a mutable array). "
     "Move them out of it."
@@ -89,4 +90,5 @@ class Route:
     elements: int = 0  # The size of all the updates, before any were dropped.
     pruned: bool = False  # Whether JAX has dropped the results that nobody uses.
     hidden_cast: bool = False
+    in_cond: bool = False  # Whether a fused function around this one had to keep a `cond` between.
     emulate: bool = dataclasses.field(default_factory=_emulating.get)

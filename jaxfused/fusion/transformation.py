@@ -15,11 +15,11 @@ from jaxfused.fusion.internals import jaxprs, tracers
 from jaxfused.fusion.route import Implementation, Route
 
 
-def checked(tx: Any) -> optax.GradientTransformationExtraArgs:
+def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
     """`tx`, with the shapes of its gradients checked, and given the extra arguments it takes."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(
-            f"`tx` must be a gradient transformation, such as `jaxfused.adamw(1e-3)`, "
+            f"`{name}` must be a gradient transformation, such as `jaxfused.adamw(1e-3)`, "
             f"but is {tx!r}."
         )
     # Not `optax.with_extra_args_support`, which goes by the class and so starves `MultiSteps`.
@@ -29,7 +29,7 @@ def checked(tx: Any) -> optax.GradientTransformationExtraArgs:
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         _trees.check_shapes(updates, params, "params", per_example=True)
-        taken = {name: x for name, x in extra_args.items() if takes_all or name in names}
+        taken = {key: x for key, x in extra_args.items() if takes_all or key in names}
         return tx.update(updates, state, params, **taken)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
@@ -134,7 +134,7 @@ def fuse(
             route = Route(implementation)
         else:
             miss = routes.NO_PARAMS if params is None else routes.OUTSIDE_JIT
-            route = Route(implementation if tracers.work() else implementation or "xla", miss)
+            route = Route(implementation, miss if tracers.work() else routes.UNKNOWN_JAX)
         args = params, state, updates, extra_args
         updates, sums, state = call(update_and_sum, args, {}, route, updates_first=True)
         if not look_ahead:

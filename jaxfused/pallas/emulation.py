@@ -1,10 +1,19 @@
 """The `jnp` executor: a launch's contract without a GPU, for checking plans."""
 
+from itertools import repeat
+
+import jax
 import jax.numpy as jnp
 
 from jaxfused.pallas import ops, tiling
 from jaxfused.pallas.scalars import pack, unpack
-from jaxfused.pallas.spec import Columns, Program, Results
+from jaxfused.pallas.spec import Accumulator, Columns, Program, Results
+
+
+def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Array:
+    padding = (0, -term.size % block)
+    padded = jnp.pad(term.ravel(), padding, constant_values=ops.identity(accumulator))
+    return ops.FOLDS[accumulator.fold].along(padded.reshape(-1, block), 1).astype(term.dtype)
 
 
 def run(program: Program, scalars: Columns, arrays: Columns) -> Results:
@@ -12,14 +21,15 @@ def run(program: Program, scalars: Columns, arrays: Columns) -> Results:
     tables, block = pack(program, scalars), tiling.choose(program).block
     stored, partials = [], []
     for leaf, operands in enumerate(zip(*arrays, strict=True)):
-        shape, padding = operands[0].shape, -operands[0].size % block
+        shape = operands[0].shape
         uniform = [
             jnp.broadcast_to(x, shape) for x in unpack(program, tables, leaf, len(arrays[0]))
         ]
         values, terms = ops.evaluate(program, operands, uniform, {})
         stored.append(values)
-        partials.append([jnp.pad(t.ravel(), (0, padding)).reshape(-1, block).sum(1) for t in terms])
-    rows = [
-        jnp.concatenate(row).astype(program.partials_dtype) for row in zip(*partials, strict=True)
-    ]
-    return [list(column) for column in zip(*stored, strict=True)], jnp.stack(rows) if rows else None
+        partials.append(list(map(_by_block, terms, program.accumulators, repeat(block))))
+    totals = [jnp.concatenate(row) for row in zip(*partials, strict=True)]
+    return (
+        [list(column) for column in zip(*stored, strict=True)],
+        [jnp.stack([totals[i] for i in rows]) for rows in program.partials_rows.values()],
+    )

@@ -29,14 +29,21 @@ def _run_block(
     tables_gmem: Mapping[str, Any],
     columns_gmem: Sequence[Sequence[Any]],
 ) -> list[jax.Array]:
-    """Does one block's work and returns its sums. The columns are the arrays, then fresh ones."""
+    """Does one block's work and returns its reductions. Columns are the arrays, then fresh ones."""
     fresh = iter(range(len(program.arrays), len(columns_gmem)))
     targets = [next(fresh) if s.overwrites is None else s.overwrites for s in program.stores]
     written = [column in targets for column in range(len(columns_gmem))]
     leaf, count, addresses = memory.locate(columns_gmem, written, block, tiling)
     scalars = unpack(program, tables_gmem, leaf, len(columns_gmem[0]))
     spread = functools.partial(memory.spread, tiling=tiling)
-    overrides = {"sqrt": functools.partial(memory.sqrt, tiling=tiling)}
+    overrides = {
+        primitive: functools.partial(memory.library_call, name, tiling=tiling)
+        for primitive, name in ops.LIBRARY_CALLS.items()
+    }
+    folds = [ops.FOLDS[reduction.fold] for reduction in program.reductions]
+
+    def identities() -> list[jax.Array]:
+        return [spread(jnp.asarray(ops.identity(a).item(), a.dtype)) for a in program.accumulators]
 
     def run_tile(index: jax.Array, totals: list[jax.Array], ragged: bool) -> list[jax.Array]:
         window = memory.Window(index * tiling.tile, count if ragged else None)
@@ -47,15 +54,18 @@ def _run_block(
             memory.store(addresses[target], window, spread(value), tiling)
         if ragged and terms:
             inside = memory.indices(window.start, tiling) < count
-            terms = [lax.select(inside, spread(t), jnp.zeros_like(t)) for t in terms]
-        return [total + term for total, term in zip(totals, terms, strict=True)]
+            terms = [
+                lax.select(inside, spread(term), identity)
+                for term, identity in zip(terms, identities(), strict=True)
+            ]
+        return [f.pair(total, term) for f, total, term in zip(folds, totals, terms, strict=True)]
 
     address_bits = functools.reduce(operator.or_, (low for low, _ in addresses))
     whole, tiles = count_tiles(count, address_bits, tiling)
-    totals = [spread(jnp.zeros((), program.dtype(register))) for register in program.sums]
+    totals = identities()
     totals = lax.fori_loop(jnp.int32(0), whole, functools.partial(run_tile, ragged=False), totals)
     totals = lax.fori_loop(whole, tiles, functools.partial(run_tile, ragged=True), totals)
-    return [jnp.sum(total) for total in totals]
+    return [fold.along(total) for fold, total in zip(folds, totals, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -69,21 +79,23 @@ def _launch(program: Program, tiling: Tiling, scalars: Columns, arrays: Columns)
         for store in program.stores
         if store.overwrites is None
     ]
-    partials_type = None
-    if program.sums:  # In one array, so that XLA finishes all the sums in one kernel.
-        partials_type = jax.ShapeDtypeStruct((len(program.sums), blocks), program.partials_dtype)
+    partials_types = [  # Few arrays, since XLA finishes each in a kernel of its own.
+        jax.ShapeDtypeStruct((len(rows), blocks), accumulator.dtype)
+        for accumulator, rows in program.partials_rows.items()
+    ]
 
-    def multi_tensor(tables_gmem: Any, read_gmem: Any, fresh_gmem: Any, sums_gmem: Any) -> None:
+    def multi_tensor(tables_gmem: Any, read_gmem: Any, fresh_gmem: Any, partials_gmem: Any) -> None:
         block = lax.axis_index("block")
         operands_gmem = [refs[i] if i in refs else read_gmem[i] for i in range(len(arrays))]
         totals = _run_block(program, tiling, block, tables_gmem, [*operands_gmem, *fresh_gmem])
-        for i, total in enumerate(totals):
-            sums_gmem[i, block] = total.astype(sums_gmem.dtype)
+        for ref, rows in zip(partials_gmem, program.partials_rows.values(), strict=True):
+            for row, number in enumerate(rows):
+                ref[row, block] = totals[number]
 
     # Not `plgpu.kernel`: on JAX 0.10 it cannot carry the refs that are written in place.
     fresh, partials = pl.kernel(
         multi_tensor,
-        out_type=(fresh_types, partials_type),
+        out_type=(fresh_types, partials_types),
         mesh=plgpu.Mesh(grid=(blocks,), grid_names=("block",)),
         compiler_params=_PARAMS,
     )(pack(program, scalars), read_only)

@@ -206,15 +206,17 @@ def indices(start: jax.Array, tiling: Tiling) -> jax.Array:
     return count(start)
 
 
-def sqrt(x: jax.Array, tiling: Tiling) -> jax.Array:
-    """The square root of a tile, for which JAX 0.10 has no lowering."""
-    dtype = x.dtype
+def library_call(name: str, *operands: jax.Array, tiling: Tiling) -> jax.Array:
+    """An operation of MLIR's math dialect, on tiles."""
+    dtype, function = operands[0].dtype, getattr(math_dialect, name)
 
-    @plgpu.inline_mgpu(arg_types=(layout(tiling),), return_type=_tile_type(dtype, tiling))
-    def root(_: Any, tile: Any) -> Any:
-        return _tile([math_dialect.sqrt(r) for r in tile.registers.flat], dtype, tiling)
+    @plgpu.inline_mgpu(
+        arg_types=(layout(tiling),) * len(operands), return_type=_tile_type(dtype, tiling)
+    )
+    def call(_: Any, *tiles: Any) -> Any:
+        return _tile(list(map(function, *(tile.registers.flat for tile in tiles))), dtype, tiling)
 
-    return root(spread(x, tiling))
+    return call(*(spread(x, tiling) for x in operands))
 
 
 def spread(x: jax.Array, tiling: Tiling) -> jax.Array:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfused.pallas.spec import Op, Program
+from jaxfused.pallas.spec import Accumulator, Op, Program
 
 Function = Callable[..., jax.Array]
 
@@ -17,7 +18,45 @@ INTEGERS = frozenset(map(np.dtype, (jnp.int32, jnp.uint32)))
 BOOLS = frozenset({np.dtype(bool)})
 STORABLE = FLOATS | INTEGERS  # Booleans live in registers only.
 DTYPES = STORABLE | BOOLS
-SUMMABLE = frozenset(map(np.dtype, (jnp.float32, jnp.float64)))
+
+# Primitives that not every JAX lowers for Mosaic GPU, and their names in MLIR's math dialect.
+LIBRARY_CALLS = {"pow": "powf"} | {
+    name: name
+    for name in [
+        "sqrt",
+        "cbrt",
+        "log1p",
+        "expm1",
+        "sin",
+        "cos",
+        "tan",
+        "atan2",
+        "erf",
+        "floor",
+        "ceil",
+    ]
+}
+
+
+class Fold(NamedTuple):
+    """A reduction's operation, on two arrays and along an axis."""
+
+    pair: Function
+    along: Function
+
+
+FOLDS = {
+    "add": Fold(lax.add, jnp.sum),
+    "max": Fold(lax.max, jnp.max),
+    "min": Fold(lax.min, jnp.min),
+}
+
+
+def identity(accumulator: Accumulator) -> np.ndarray:
+    """The value that leaves a reduction as it is."""
+    fold, dtype = accumulator
+    low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return np.asarray({"add": 0, "max": low, "min": high}[fold], dtype)
 
 
 def _sign(x: jax.Array) -> jax.Array:
@@ -43,12 +82,14 @@ def _named(dtypes: frozenset[np.dtype], names: str) -> dict[str, tuple[frozenset
 # Primitive name: the dtypes of its operands, and its function.
 _ARITHMETIC: dict[str, tuple[frozenset, Function]] = {
     **_named(STORABLE, "add sub mul max min lt le gt ge eq ne"),
-    **_named(FLOATS, "div neg abs sqrt rsqrt exp log tanh"),
+    **_named(FLOATS, "div neg abs rsqrt exp log tanh"),
+    **_named(FLOATS, " ".join(LIBRARY_CALLS)),
     **_named(INTEGERS, "shift_left shift_right_logical"),
     "add_any": (STORABLE, lax.add),
     "square": (STORABLE, lambda x: x * x),
     "integer_pow": (FLOATS, _power),
     "sign": (FLOATS, _sign),
+    "logistic": (FLOATS, lambda x: 1 / (1 + lax.exp(-x))),
     "is_finite": (FLOATS, lambda x: lax.abs(x) < np.inf),
     "clamp": (STORABLE, lambda low, x, high: lax.min(lax.max(x, low), high)),
     "and": (INTEGERS | BOOLS, lax.bitwise_and),
@@ -116,11 +157,15 @@ def evaluate(
     scalars: Sequence[jax.Array],
     overrides: Mapping[str, Function],
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    """The tiles to store and the tiles to sum, from operands that all have a tile's shape."""
+    """The tiles to store and the tiles to reduce, from operands that all have a tile's shape."""
     registers = [
         *arrays,
         *(_convert(x, s.dtype) for x, s in zip(scalars, program.scalars, strict=True)),
     ]
     for op in program.ops:
         registers.append(_apply(op, [registers[i] for i in op.args], overrides))
-    return [registers[s.register] for s in program.stores], [registers[i] for i in program.sums]
+    terms = zip(program.reductions, program.accumulators, strict=True)
+    return (
+        [registers[store.register] for store in program.stores],
+        [_convert(registers[r.register], accumulator.dtype) for r, accumulator in terms],
+    )

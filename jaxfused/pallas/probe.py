@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfused.pallas.spec import Executor, Op, Program, Scalar, Store
+from jaxfused.pallas.spec import Executor, Op, Program, Reduction, Scalar, Store
 
 _FLOAT32 = np.dtype(np.float32)
 # x <- sqrt(y * scalar), in place, and the sum of x's old values.
@@ -16,7 +16,7 @@ _PROGRAM = Program(
     scalars=(Scalar(_FLOAT32, per_leaf=True),),
     ops=(Op("mul", (1, 2), _FLOAT32), Op("sqrt", (3,), _FLOAT32)),
     stores=(Store(4, overwrites=0),),
-    sums=(0,),
+    reductions=(Reduction(0, "add"),),
 )
 
 
@@ -35,7 +35,7 @@ def try_launch(run: Executor, device: Any) -> str | None:
     operands = [factors], [[x + 1 for x in roots], [x * x for x in roots]]
     try:
         launch = jax.jit(functools.partial(run, _PROGRAM))
-        (stored,), partials = jax.device_get(launch(*jax.device_put(operands, device)))
+        (stored,), (partials,) = jax.device_get(launch(*jax.device_put(operands, device)))
     except Exception as error:  # Any failure of an untried compiler or card means the same.
         return f"a probe launch failed with {type(error).__name__}: {str(error)[:200]}"
     expected = [x * np.sqrt(factor) for x, factor in zip(roots, factors, strict=True)]

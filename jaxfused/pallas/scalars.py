@@ -7,12 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfused.pallas.spec import Columns, Program
-
-
-def _carrier(dtype: np.dtype) -> np.dtype:
-    """Booleans and 16-bit floats travel as float32, which holds them exactly."""
-    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+from jaxfused.pallas.spec import Columns, Program, carrier
 
 
 def pack(program: Program, scalars: Columns) -> dict[str, jax.Array]:
@@ -20,8 +15,8 @@ def pack(program: Program, scalars: Columns) -> dict[str, jax.Array]:
     entries: dict[str, list[jax.Array]] = {}
     passed = (scalar for scalar in program.scalars if scalar.constant is None)
     for scalar, values in zip(passed, scalars, strict=True):
-        carrier = _carrier(scalar.dtype)
-        entries.setdefault(carrier.name, []).extend(x.reshape(1).astype(carrier) for x in values)
+        dtype = carrier(scalar.dtype)
+        entries.setdefault(dtype.name, []).extend(x.reshape(-1).astype(dtype) for x in values)
     return {name: jnp.concatenate(table) for name, table in entries.items()}
 
 
@@ -31,13 +26,13 @@ def unpack(
     """Every scalar of one leaf, in its carrier dtype. The tables are arrays or kernel refs."""
     values, offsets = [], dict.fromkeys(tables, 0)
     for scalar in program.scalars:
-        carrier = _carrier(scalar.dtype)
+        dtype = carrier(scalar.dtype)
         if scalar.constant is not None:
             values.append(
-                jnp.asarray(np.frombuffer(scalar.constant, scalar.dtype).astype(carrier)[0])
+                jnp.asarray(np.frombuffer(scalar.constant, scalar.dtype).astype(dtype)[0])
             )
             continue
-        offset = offsets[carrier.name]
-        values.append(tables[carrier.name][leaf + offset if scalar.per_leaf else offset])
-        offsets[carrier.name] += leaves if scalar.per_leaf else 1
+        offset = offsets[dtype.name]
+        values.append(tables[dtype.name][leaf + offset if scalar.per_leaf else offset])
+        offsets[dtype.name] += leaves if scalar.per_leaf else 1
     return values

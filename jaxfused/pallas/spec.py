@@ -8,6 +8,11 @@ import jax
 import numpy as np
 
 
+def carrier(dtype: np.dtype) -> np.dtype:
+    """Booleans and 16-bit floats travel as float32, which holds them exactly."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
 class Op(NamedTuple):
     """One elementwise operation on earlier registers."""
 
@@ -32,6 +37,20 @@ class Store(NamedTuple):
     overwrites: int | None
 
 
+class Reduction(NamedTuple):
+    """A register whose elements are folded with "add", "max" or "min"."""
+
+    register: int
+    fold: str
+
+
+class Accumulator(NamedTuple):
+    """How reductions are carried. Those with one accumulator share an array of partial results."""
+
+    fold: str
+    dtype: np.dtype
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """The work on one element. Registers number the arrays, then the scalars, then the ops."""
@@ -40,7 +59,7 @@ class Program:
     scalars: tuple[Scalar, ...]
     ops: tuple[Op, ...]
     stores: tuple[Store, ...]
-    sums: tuple[int, ...]
+    reductions: tuple[Reduction, ...]
 
     def dtype(self, register: int) -> np.dtype:
         dtypes = (*self.arrays, *(s.dtype for s in self.scalars), *(op.dtype for op in self.ops))
@@ -51,8 +70,17 @@ class Program:
         return tuple(self.dtype(store.register) for store in self.stores)
 
     @property
-    def partials_dtype(self) -> np.dtype:
-        return np.result_type(*map(self.dtype, self.sums))
+    def accumulators(self) -> list[Accumulator]:
+        """One for each reduction. Booleans and 16-bit floats are carried as float32."""
+        return [Accumulator(r.fold, carrier(self.dtype(r.register))) for r in self.reductions]
+
+    @property
+    def partials_rows(self) -> dict[Accumulator, list[int]]:
+        """For each array of partial results, the reduction in each of its rows."""
+        rows: dict[Accumulator, list[int]] = {}
+        for number, accumulator in enumerate(self.accumulators):
+            rows.setdefault(accumulator, []).append(number)
+        return rows
 
     @property
     def bytes_per_element(self) -> int:
@@ -60,15 +88,16 @@ class Program:
 
 
 Columns = Sequence[Sequence[jax.Array]]
-Results = tuple[list[list[jax.Array]], jax.Array | None]
+Results = tuple[list[list[jax.Array]], list[jax.Array]]
 
 
 class Executor(Protocol):
     """Runs a program over leaves.
 
     `arrays[i][leaf]` is array operand i. `scalars[i]` belongs to the i-th scalar that is not a
-    constant, and holds one value, or one for each leaf. The results are `stored[i][leaf]` and, if
-    there are sums, `partials[i, block]` over the blocks of `tiling.first_blocks`.
+    constant; its arrays together hold one value, or one for each leaf. The results are
+    `stored[i][leaf]`, and `partials[i][row, block]` for each entry of `program.partials_rows`,
+    over the blocks of `tiling.first_blocks`.
     """
 
     def __call__(self, program: Program, scalars: Columns, arrays: Columns) -> Results: ...

@@ -37,7 +37,7 @@ def choose(program: Program) -> Tiling:
     """
     narrow = all(dtype.itemsize == 2 for dtype in program.arrays + program.stored_dtypes)
     vector = 8 if narrow else 4
-    return Tiling(vector, tile=1024, tiles=8 if program.sums else 1)
+    return Tiling(vector, tile=1024, tiles=8 if program.reductions else 1)
 
 
 def max_leaves(program: Program) -> int:

@@ -1,4 +1,4 @@
-"""Checks of hyperparameters. Traced values pass, since they have no value yet."""
+"""Checks and reads hyperparameters. Traced values pass, since they have no value yet."""
 
 import math
 from typing import Any
@@ -25,6 +25,18 @@ def check_not_negative(name: str, value: Any) -> None:
         raise ValueError(f"`{name}` must be 0 or more, but is {known}.")
 
 
+def check_positive(name: str, value: Any) -> None:
+    known = known_value(name, value)
+    if known is not None and not known > 0:
+        raise ValueError(f"`{name}` must be more than 0, but is {known}.")
+
+
+def check_share(name: str, value: Any) -> None:
+    known = known_value(name, value)
+    if known is not None and not 0 <= known <= 1:
+        raise ValueError(f"`{name}` must be from 0 to 1, but is {known}.")
+
+
 def check_finite_or_schedule(name: str, value: Any) -> None:
     if callable(value):
         return
@@ -34,18 +46,32 @@ def check_finite_or_schedule(name: str, value: Any) -> None:
         raise ValueError(f"`{name}` must be finite, but is {known}.")
 
 
-def check_decay(name: str, value: Any) -> None:
-    """A moving average's decay rate lies in [0, 1)."""
+def check_decay(name: str, value: Any, *, may_be_one: bool = False) -> None:
+    """A moving average's decay rate lies in [0, 1). It may be 1 if no bias is corrected."""
     known = known_value(name, value)
     if _is_narrow(value):
         warn(
             f"`{name}` is {value.dtype}, which rounds a decay rate such as 0.999 coarsely or to 1, "
-            "where the updates are NaN. With `optax.inject_hyperparams`, pass "
+            "where the updates go wrong. With `optax.inject_hyperparams`, pass "
             "`hyperparam_dtype=jnp.float32`.",
             UserWarning,
         )
+    elif may_be_one:
+        check_share(name, value)
     elif known is not None and not 0 <= known < 1 - 2.0**-25:  # Above that, float32 makes it 1.
         raise ValueError(f"`{name}` must be at least 0 and less than 1 in float32, but is {known}.")
+
+
+def is_slow(decay: Any) -> bool:
+    """Whether a bfloat16 average with this decay rate could stick if rounded to nearest."""
+    known = known_value("decay", decay)
+    return known is None or known > 0.9
+
+
+def correction(decay: Any, count: jax.Array) -> jax.Array:
+    """The factor that removes a moving average's bias towards its start at zero."""
+    decay = jnp.asarray(decay)
+    return 1 / (1 - decay ** count.astype(decay.dtype))
 
 
 def _is_narrow(value: Any) -> bool:

@@ -37,18 +37,18 @@ def lacks_range(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and dtype != jnp.bfloat16
 
 
-def init_moment(params: Any, dtype: np.dtype | None) -> Any:
-    """Zeros in `dtype`, by default each parameter's own, or float32 where that lacks the range."""
+def init_moment(params: Any, dtype: np.dtype | None = None, fill: Any = 0) -> Any:
+    """Arrays in `dtype`, by default each parameter's own, or float32 where that lacks the range."""
 
-    def zeros(param: Any) -> jax.Array:
+    def full(param: Any) -> jax.Array:
         own = dtype_of(param)
         if _is_key(param):
             return jnp.zeros_like(param)
         if dtype is None or jnp.issubdtype(own, jnp.complexfloating):
-            return jnp.zeros_like(param, np.float32 if lacks_range(own) else own)
-        return jnp.zeros_like(param, dtype)
+            return jnp.full_like(param, fill, np.float32 if lacks_range(own) else own)
+        return jnp.full_like(param, fill, dtype)
 
-    return jax.tree.map(zeros, params)
+    return jax.tree.map(full, params)
 
 
 @jax.custom_jvp
@@ -76,11 +76,26 @@ def store_average(new: jax.Array, old: jax.Array, step: jax.Array, *, slow: bool
     """
     if slow and old.dtype == jnp.bfloat16:
         new = _round_unbiased(new.astype(jnp.float32), step)
+    return typed_like(new, old)
+
+
+def typed_like(new: Any, old: Any) -> jax.Array:
+    """`new` with the dtype and the weak type of `old`."""
     if jax.typeof(old).weak_type:
         return lax.convert_element_type_p.bind(
-            new, new_dtype=old.dtype, weak_type=True, sharding=None
+            new, new_dtype=dtype_of(old), weak_type=True, sharding=None
         )
-    return new.astype(old.dtype)
+    return lax.convert_element_type(new, dtype_of(old))
+
+
+def no_change(like: Any) -> jax.Array:
+    """An update that keeps a leaf's bits. Adding 0.0 would turn -0.0 into 0.0."""
+    return jnp.full_like(like, complex(-0.0, -0.0) if jnp.iscomplexobj(like) else -0.0)
+
+
+def check_real(path: KeyPath, grad: Any, like_param: Any) -> None:
+    if jnp.iscomplexobj(grad) and not jnp.iscomplexobj(like_param):
+        raise TypeError(f"`grads{keystr(path)}` is complex, but its parameter is real.")
 
 
 def widened(
@@ -107,6 +122,7 @@ def widened(
                 return param
             if not _trees.is_numeric(param):
                 raise TypeError(f"`params{keystr(path)}` must be an array, but is {param!r}.")
+            check_real(path, grads[path], param)
             return jnp.asarray(param).astype(
                 arithmetic_dtype(dtype_of(param), dtype_of(grads[path]))
             )
@@ -122,8 +138,7 @@ def widened(
         def narrow(path: KeyPath, wide: jax.Array) -> jax.Array:
             target = targets[path]
             if _trees.is_float0(grads[path]) or not is_inexact(target):
-                # Adding -0.0 keeps the bits of every float; adding 0.0 would turn -0.0 into 0.0.
-                return jnp.full_like(target, -0.0)
+                return no_change(target)
             return wide.astype(dtype_of(target))
 
         return jax.tree.map_with_path(narrow, wide_updates), new_state

@@ -1,14 +1,16 @@
 import dataclasses
 import json
 import math
+import re
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
+import jaxfused
 from jaxfused.bench import __main__ as bench
-from jaxfused.bench import cases, models, trees
+from jaxfused.bench import cases, models, trees, workloads
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -52,6 +54,22 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
             assert f"{result['median_ms']:.3f}" in printed
 
 
+@pytest.mark.parametrize("name", workloads.MORE)
+def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
+    name, emulated, monkeypatch, capsys
+):
+    case = cases.TreeCase(lambda: [(40, 50), (50,)], workloads.MORE[name])
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in case.shapes()]
+    ours = case.workload.steps()["jaxfused"]
+    carry = jax.eval_shape(ours.init, params)
+    plan = jaxfused.explain(jax.jit(ours.run, donate_argnums=0), carry, params)
+    assert sum(x.bytes_moved for x in plan.launches) == case.facts()["floor_bytes"]
+    assert all(x.in_place == len(x.writes) for x in plan.launches)
+    monkeypatch.setitem(cases.CASES, "small", case)
+    bench.main(["small", *QUICK])
+    assert re.search("small +jaxfused", capsys.readouterr().out)
+
+
 def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):
     class Wrong:
         clip_by_global_norm = optax.clip_by_global_norm
@@ -59,7 +77,7 @@ def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):
         def adamw(rate, weight_decay):
             return optax.adamw(1.1 * rate, weight_decay=weight_decay)
 
-    monkeypatch.setitem(cases._LIBRARIES, "jaxfused", Wrong)
+    monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", Wrong)
     with pytest.raises(SystemExit, match=r"mlp: jaxfused is .* from optax"):
         bench.main(["mlp", *QUICK])
 

@@ -10,7 +10,6 @@ import pytest
 
 import jaxfused
 from jaxfused.fusion import plan
-from jaxfused.fusion.graph import Kind
 from tests.support import references as ref
 from tests.support.backends import optax_step
 from tests.support.optimizers import clip_adamw
@@ -70,7 +69,7 @@ def test_a_buffer_is_overwritten_only_by_its_last_reader(shapes, names, dtype, r
     made = plan.make(jaxpr, plan.Buffers(free, {}))
     gone = set()
     for stage in made.stages:
-        assert gone.isdisjoint(v for n in stage.nodes if n.kind is Kind.XLA for v in n.inputs)
+        assert gone.isdisjoint(v for n in stage.nodes for v in n.inputs)
         for launch in stage.launches:
             for leaf in zip(*launch.arrays, strict=True):
                 assert gone.isdisjoint(leaf)

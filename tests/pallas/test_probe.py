@@ -16,7 +16,7 @@ def wrong_store(program, scalars, arrays):
 
 def wrong_sum(program, scalars, arrays):
     stored, partials = emulation.run(program, scalars, arrays)
-    return stored, partials[:, 1:]
+    return stored, [partials[0][:, 1:]]
 
 
 def crash(program, scalars, arrays):

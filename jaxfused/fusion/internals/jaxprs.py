@@ -49,7 +49,8 @@ def lift_literals(closed: Any) -> tuple[Any, list[np.ndarray]]:
             inner, values = lift_literals(eqn.params["jaxpr"])
             literals = map(core.Literal, values, inner.in_avals[len(eqn.invars) :])
             eqn = eqn.replace(invars=[*eqn.invars, *literals], params=eqn.params | {"jaxpr": inner})
-        return eqn.replace(invars=list(map(lift, eqn.invars)))
+        fixed = int(eqn.primitive.name == "cond")  # A known branch is planned on its own.
+        return eqn.replace(invars=[*eqn.invars[:fixed], *map(lift, eqn.invars[fixed:])])
 
     eqns = list(map(lift_from, closed.jaxpr.eqns))
     invars = [*closed.jaxpr.invars, *(var for var, _ in lifted.values())]

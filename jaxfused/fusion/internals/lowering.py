@@ -108,7 +108,15 @@ def _of_equation(jaxpr: Any, eqn: Any, outer: Buffers) -> Buffers:
         v: i for i, v in enumerate(eqn.invars) if not isinstance(v, core.Literal) and v not in kept
     }
     results = {v: o for o, v in enumerate(eqn.outvars)}
-    pairs = ((jaxpr.outvars[o], jaxpr.invars[i]) for o, i in outer.homes.items())
+    renamed = {  # A barrier gives a buffer a new name.
+        before: after
+        for e in jaxpr.eqns
+        if e.primitive.name == "optimization_barrier"
+        for before, after in zip(e.invars, e.outvars, strict=True)
+        if not isinstance(before, core.Literal) and after in free
+    }
+    inputs = [renamed.get(v, v) for v in jaxpr.invars]
+    pairs = ((jaxpr.outvars[o], inputs[i]) for o, i in outer.homes.items())
     homes = {
         results[result]: free[home]
         for result, home in pairs

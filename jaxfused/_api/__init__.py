@@ -1,0 +1,1 @@
+"""The public transformations: the maths of `transforms`, wrapped in `fuse`."""

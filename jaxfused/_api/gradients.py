@@ -1,0 +1,73 @@
+"""What measures, clips and guards the gradients."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from jaxfused.fusion.function import fuse_fn
+from jaxfused.fusion.route import Implementation
+from jaxfused.fusion.transformation import checked, fuse
+from jaxfused.transforms import clipping, guard, norms
+
+
+def clip_by_global_norm(
+    max_norm: ArrayLike, *, implementation: Implementation = None
+) -> optax.GradientTransformationExtraArgs:
+    """Scales all gradients by `max_norm / global_norm(g)` where that is less than 1.
+
+    The norm is one pass over the gradients. The scaling is done inside the kernel of a fused
+    optimizer that follows, and by XLA otherwise.
+
+    Differs from optax: every finite gradient clips rightly, whatever its size and dtype, and
+    integer and boolean leaves are neither counted nor changed.
+
+    >>> tx = jaxfused.clip_by_global_norm(1.0)
+    >>> print(tx.update(jnp.array([3e19, 4e19]), tx.init(None))[0].astype(jnp.float16))
+    [0.6 0.8]
+    """
+    measure = fuse_fn(norms.scaled_norm, implementation=implementation)
+    return clipping.clip_by_global_norm(max_norm, measure)
+
+
+def global_norm(updates: Any, *, implementation: Implementation = None) -> jax.Array:
+    """The square root of the sum of the squares of all elements of a tree.
+
+    Beside `clip_by_global_norm` of the same gradients, under one `jit`, it costs no second pass.
+
+    Differs from optax: the result is float32, or float64 if a leaf is, and no square overflows or
+    underflows on the way.
+
+    >>> print(jaxfused.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
+    5.0
+    """
+    measure = fuse_fn(norms.scaled_norm, implementation=implementation)
+    return norms.global_norm(updates, measure)
+
+
+def skip_nonfinite(
+    inner: optax.GradientTransformation,
+    *,
+    loss_scale: ArrayLike | guard.DynamicScale | None = None,
+    implementation: Implementation = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` on the gradients over `loss_scale`, and skips the step unless all are finite.
+
+    A skipped step leaves the parameters and `inner`'s state as they are, however often it comes.
+    `inner` gets float32 gradients (or wider ones), and its updates are rounded to the parameters'
+    dtypes. One pass gives the norm and the verdict, and a `clip_by_global_norm` inside shares it.
+
+    `optax.tree.get(state, name)` finds `grad_norm` (unscaled, before any clip), `finite`, `skipped`
+    (a total) and `loss_scale`, by which to multiply the next step's loss.
+
+    >>> tx, params = jaxfused.skip_nonfinite(jaxfused.sgd(0.5), loss_scale=4.0), jnp.ones(2)
+    >>> state = tx.init(params)
+    >>> for grads in [jnp.nan, 4.0], [4.0, 4.0]:
+    ...     params, state = jaxfused.step(tx, jnp.array(grads), state, params)
+    ...     print(params, optax.tree.get(state, "skipped"))
+    [1. 1.] 1
+    [0.5 0.5] 1
+    """
+    maths = guard.skip_nonfinite(checked(inner, "inner"), loss_scale)
+    return fuse(maths, implementation=implementation)

@@ -1,0 +1,124 @@
+"""What a step does to a tree: for optax, for jaxfused and, where it has the like, for torch."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxfused
+from jaxfused.bench.torch_peer import Peer
+
+LIBRARIES: dict[str, Any] = {"optax": optax, "jaxfused": jaxfused}
+_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-4, 0.1, 1.0
+_SGD_RATE = 1e-2  # Large enough for a wrong update to show in the parameters.
+
+
+class Step(NamedTuple):
+    """`carry = run(carry, grads)`, from `init(params)`. A carry starts with the parameters."""
+
+    init: Callable[[Any], Any]
+    run: Callable[[Any, Any], Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Workload:
+    """`passes` counts the arrays, each of the parameters' size, that a step must read or write."""
+
+    steps: Callable[[], dict[str, Step]]
+    passes: int
+    torch: Peer | None = None
+
+
+def _unchanged(tx: Any) -> Step:
+    def run(carry: Any, grads: Any) -> Any:
+        params, state = carry
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return Step(lambda params: (params, tx.init(params)), run)
+
+
+def _from_each_library(make: Callable[[Any], Any]) -> Callable[[], dict[str, Step]]:
+    return lambda: {name: _unchanged(make(library)) for name, library in LIBRARIES.items()}
+
+
+def _named(name: str, *args: Any, **options: Any) -> Callable[[], dict[str, Step]]:
+    return _from_each_library(lambda library: getattr(library, name)(*args, **options))
+
+
+def clip_adamw(library: Any) -> optax.GradientTransformation:
+    adamw = library.adamw(_RATE, weight_decay=_WEIGHT_DECAY)
+    return optax.chain(library.clip_by_global_norm(_MAX_NORM), adamw)
+
+
+def _wrapped(wrapper: Callable[..., Any], *args: Any) -> Callable[[], dict[str, Step]]:
+    return lambda: {
+        "optax": _unchanged(wrapper(clip_adamw(optax), *args)),
+        "jaxfused": _unchanged(jaxfused.fuse(wrapper(clip_adamw(jaxfused), *args))),
+    }
+
+
+def _guarded() -> dict[str, Step]:
+    scale = 8.0  # GPT-2's gradients are then still clipped, so all three have the same result.
+    unscaled = optax.chain(optax.scale(1 / scale), clip_adamw(optax))
+    guard = jaxfused.skip_nonfinite(clip_adamw(jaxfused), loss_scale=jaxfused.DynamicScale(scale))
+    return {
+        "optax": _unchanged(optax.apply_if_finite(unscaled, 100)),
+        "jaxfused": _unchanged(guard),
+        "unguarded": _unchanged(clip_adamw(jaxfused)),
+    }
+
+
+def _logged() -> dict[str, Step]:
+    """The same code, with optax's optimizer, under plain `jit` and under `fuse_fn`."""
+    tx = clip_adamw(optax)
+
+    def init(params: Any) -> Any:
+        norms = [jnp.zeros(()) for _ in range(3)]
+        return params, tx.init(params), jax.tree.map(jnp.copy, params), norms
+
+    def run(carry: Any, grads: Any) -> Any:
+        params, state, average, _ = carry
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        new = params, state, optax.incremental_update(params, average, 1e-3)
+        norms = [optax.tree.norm(tree) for tree in (grads, updates, params)]
+        return *optax.tree.where(jnp.isfinite(norms[0]), new, carry[:3]), norms
+
+    return {"optax": Step(init, run), "jaxfused": Step(init, jaxfused.fuse_fn(run))}
+
+
+_FUSED = {"lr": _RATE, "fused": True, "capturable": True}
+_TORCH_ADAMW = _FUSED | {"weight_decay": _WEIGHT_DECAY}
+_TORCH_SGD = {"lr": _SGD_RATE, "fused": True}
+
+ADAMW = Workload(_named("adamw", _RATE, weight_decay=_WEIGHT_DECAY), 7, Peer("AdamW", _TORCH_ADAMW))
+CLIP_ADAMW = Workload(_from_each_library(clip_adamw), 8, Peer("AdamW", _TORCH_ADAMW, _MAX_NORM))
+MORE = {
+    "sgd": Workload(_named("sgd", _SGD_RATE), 3, Peer("SGD", _TORCH_SGD)),
+    "momentum": Workload(
+        _named("sgd", _SGD_RATE, 0.9), 5, Peer("SGD", _TORCH_SGD | {"momentum": 0.9})
+    ),
+    "adam": Workload(_named("adam", _RATE), 7, Peer("Adam", _FUSED)),
+    "amsgrad": Workload(_named("amsgrad", _RATE), 9, Peer("Adam", _FUSED | {"amsgrad": True})),
+    "adagrad": Workload(
+        _named("adagrad", _SGD_RATE),
+        5,
+        Peer("Adagrad", {"lr": _SGD_RATE, "initial_accumulator_value": 0.1, "foreach": True}),
+    ),
+    "rmsprop": Workload(
+        _named("rmsprop", _RATE, eps_in_sqrt=False),
+        5,
+        Peer("RMSprop", {"lr": _RATE, "alpha": 0.9, "foreach": True, "capturable": True}),
+    ),
+    "adan": Workload(_named("adan", _RATE), 11),
+    "lion": Workload(_named("lion", _RATE), 5),
+    "lamb": Workload(_named("lamb", 1e-3, weight_decay=_WEIGHT_DECAY), 10),
+    "guard": Workload(_guarded, 8),
+    "logged": Workload(_logged, 10),
+    "apply-if-finite": Workload(_wrapped(optax.apply_if_finite, 100), 8),
+    "multi-steps": Workload(_wrapped(optax.MultiSteps, 4), 11),
+}

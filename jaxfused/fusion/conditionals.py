@@ -1,0 +1,83 @@
+"""Turns a `cond` into selects between the results of all its branches, where that pays.
+
+Its work then shares passes with the work around it, and the state is never copied into a branch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfused.fusion import classify
+from jaxfused.fusion.graph import Builder, Graph, Value, build
+from jaxfused.fusion.internals import jaxprs
+
+
+def _is_a_count(index: Value) -> bool:
+    """Whether a branch is chosen by integers alone, as in "every tenth step"."""
+    todo, seen = [index], {index}
+    while todo:
+        value = todo.pop()
+        if value.node is not None:
+            fresh = set(value.node.inputs) - seen
+            seen |= fresh
+            todo += fresh
+        elif value.constant is None and not jnp.issubdtype(value.dtype, jnp.integer):
+            return False
+    return True
+
+
+def _spares_work(branches: Sequence[Graph]) -> bool:
+    """Whether one branch leaves an array alone that another computes."""
+    return any(
+        results[0].is_array and len({v.node is None for v in results}) > 1
+        for results in zip(*(branch.outputs for branch in branches), strict=True)
+    )
+
+
+def _suits_the_kernels(branch: Graph) -> bool:
+    # A loop might never end in a branch that was not meant to run.
+    if any(node.name in ("while", "scan", "cond") for node in branch.nodes):
+        return False
+    classify.classify(branch)
+    _, for_operation = classify.left_to_xla(branch)
+    return not for_operation
+
+
+@functools.cache
+def _select(number: int) -> Callable[..., jax.Array]:
+    return lambda index, chosen, other: lax.select(index == number, chosen, other)
+
+
+def _tell(eqn: Any) -> dict[str, Any]:
+    if eqn.primitive.name != "jaxfused":
+        return {}
+    return {"route": dataclasses.replace(eqn.params["route"], in_cond=True)}
+
+
+def flatten(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """The results of a `cond`. A guard's is flattened, since it nearly always does the work."""
+    if eqn.params.get("branches_platforms") is not None:
+        return None
+    (index, *operands), branches = inputs, eqn.params["branches"]
+    known = index
+    if index.node and index.node.name == "convert_element_type":
+        (known,) = index.node.inputs
+    if known.constant is not None:
+        return builder.inline(branches[int(np.asarray(known.constant))], operands)
+    graphs = [build(branch, builder.rewrites) for branch in branches]
+    if (_spares_work(graphs) and _is_a_count(index)) or not all(map(_suits_the_kernels, graphs)):
+        told = tuple(jaxprs.map_params(branch, _tell) for branch in branches)
+        return builder.keep(eqn.replace(params=eqn.params | {"branches": told}), inputs)
+    results = builder.inline(branches[0], operands)
+    for number, branch in enumerate(branches[1:], 1):
+        results = [
+            chosen if chosen is other else builder.call(_select(number), index, chosen, other)
+            for chosen, other in zip(builder.inline(branch, operands), results, strict=True)
+        ]
+    return results

@@ -1,0 +1,110 @@
+"""Equations that are put in other terms while a graph is built, so that kernels can take them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfused.fusion import classify, conditionals
+from jaxfused.fusion.graph import Builder, Rewrite, Value
+from jaxfused.pallas import ops
+
+_PAIRS: dict[str, Callable[..., jax.Array]] = {
+    "add": lax.add,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
+
+
+def _before(value: Value, *names: str) -> Value:
+    """What a value was before these primitives."""
+    while value.node and value.node.name in names:
+        value = value.node.inputs[0]
+    return value
+
+
+def _is_zero(value: Value) -> bool:
+    value = _before(value, "broadcast_in_dim", "convert_element_type")
+    return value.constant is not None and value.size == 1 and not np.any(value.constant)
+
+
+def _drop_zero(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """A frozen leaf gets an update of zeros, and should cost no pass over its memory."""
+    for value, other in inputs, inputs[::-1]:
+        if value.is_array and value.aval == eqn.outvars[0].aval and _is_zero(other):
+            return [value]
+    return None
+
+
+def _drop_barrier(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """On scalars it is a hint about XLA's fusion, which would hide sums of sums."""
+    return None if any(v.is_array for v in inputs) else inputs
+
+
+def _pieces(value: Value) -> Iterator[Value]:
+    """What an array was stacked from."""
+    value = _before(value, "reshape")
+    if value.node and value.node.name in ("concatenate", "stack"):
+        for piece in value.node.inputs:
+            yield from _pieces(piece)
+    else:
+        yield _before(value, "broadcast_in_dim", "reshape") if value.size == 1 else value
+
+
+@functools.cache
+def _over_all_axes(name: str) -> Callable[[jax.Array], jax.Array]:
+    return lambda x: getattr(lax, name)(x, tuple(range(x.ndim)))
+
+
+def _reduce(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """Sees through a reshape, and through a stack of scalars such as each leaf's verdict."""
+    if eqn.outvars[0].aval.shape != ():
+        return None
+    name, pieces = eqn.primitive.name, list(_pieces(inputs[0]))
+    if all(piece.aval.shape == () for piece in pieces):
+        pair = _PAIRS[classify.REDUCTIONS[name]]
+        return [functools.reduce(functools.partial(builder.call, pair), pieces)]
+    array = _before(inputs[0], "reshape")
+    return None if array is inputs[0] else [builder.call(_over_all_axes(name), array)]
+
+
+@functools.cache
+def _sum_of_products(dtype: np.dtype) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    wide = np.float64 if dtype == np.float64 else np.float32
+    return lambda x, y: jnp.sum(x.astype(wide) * y.astype(wide)).astype(dtype)
+
+
+def _unflattened(value: Value) -> Value:
+    node = value.node
+    keeps_order = node and node.name == "reshape" and node.eqn.params["dimensions"] is None
+    return node.inputs[0] if node and keeps_order else value
+
+
+def _inner_product(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """`jnp.vdot` of two leaves is a sum over a whole leaf."""
+    result = eqn.outvars[0].aval
+    if result.shape != () or any(v.aval.ndim != 1 or not v.is_array for v in inputs):
+        return None
+    if result.dtype not in ops.FLOATS or any(v.dtype != result.dtype for v in inputs):
+        return None
+    x, y = map(_unflattened, inputs)
+    if x.aval.shape != y.aval.shape:
+        return None
+    return [builder.call(_sum_of_products(result.dtype), x, y)]
+
+
+REWRITES: dict[str, Rewrite] = {
+    "jaxfused_missed": lambda builder, eqn, inputs: inputs,
+    "optimization_barrier": _drop_barrier,
+    "add": _drop_zero,
+    "or": _drop_zero,
+    "dot_general": _inner_product,
+    "cond": conditionals.flatten,
+    **dict.fromkeys(classify.REDUCTIONS, _reduce),
+}

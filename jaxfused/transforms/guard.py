@@ -1,0 +1,176 @@
+"""Skips the steps whose gradients are not finite, and undoes and adapts a loss scale."""
+
+import dataclasses
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.tree_util import KeyPath
+
+from jaxfused import _trees
+from jaxfused.transforms import hyperparameters, norms, precision
+
+# Between these, a scale and its inverse are both normal float32 numbers.
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**126
+# float16's smallest normal number. Below it gradients only vanish, and the way back is long.
+_LOWEST_BACKOFF = 2.0**-14
+
+
+def _check_scale(name: str, value: Any) -> None:
+    known = hyperparameters.known_value(name, value)
+    if known is not None and not _SMALLEST <= known <= _LARGEST:
+        raise ValueError(f"`{name}` must be from 2**-126 to 2**126, but is {known}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DynamicScale:
+    """A loss scale for `skip_nonfinite` that stays as large as the gradients allow.
+
+    It starts at `initial`. A skipped step multiplies it by `backoff_factor`, and each
+    `growth_interval` finite steps in a row by `growth_factor`. It grows no further than `2**126`,
+    and backs off no further than `2**-14`.
+
+    >>> tx = jaxfused.skip_nonfinite(jaxfused.sgd(0.1), loss_scale=jaxfused.DynamicScale(8.0))
+    >>> params = jnp.ones(2)
+    >>> params, state = jaxfused.step(tx, jnp.array([jnp.inf, 1]), tx.init(params), params)
+    >>> print(optax.tree.get(state, "loss_scale"))
+    4.0
+    """
+
+    initial: float = 2.0**16
+    growth_interval: int = 2000
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+
+    def __post_init__(self) -> None:
+        _check_scale("initial", self.initial)
+        interval = self.growth_interval
+        if not isinstance(interval, numbers.Integral) or not 1 <= interval < 2**31:
+            raise ValueError(
+                f"`growth_interval` must be a positive 32-bit integer, but is {interval!r}."
+            )
+        growth = hyperparameters.known_value("growth_factor", self.growth_factor)
+        if growth is not None and not 1 <= growth <= _LARGEST:
+            raise ValueError(f"`growth_factor` must be finite and 1 or more, but is {growth}.")
+        hyperparameters.check_positive("backoff_factor", self.backoff_factor)
+        hyperparameters.check_share("backoff_factor", self.backoff_factor)
+
+
+class SkipNonfiniteState(NamedTuple):
+    grad_norm: jax.Array
+    finite: jax.Array
+    skipped: jax.Array
+    loss_scale: jax.Array  # For the next step's loss.
+    finite_streak: jax.Array  # Finite steps since a skip, or since a dynamic scale grew.
+    inner_state: Any
+
+
+def _float32(value: Any) -> jax.Array:
+    return lax.convert_element_type(jnp.reshape(value, ()), jnp.float32)
+
+
+def _adapt(
+    rule: DynamicScale, scale: jax.Array, finite: jax.Array, streak: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    grows = streak >= int(rule.growth_interval)
+    grown = jnp.minimum(scale * _float32(rule.growth_factor), _LARGEST)
+    shrunk = jnp.maximum(scale * _float32(rule.backoff_factor), jnp.minimum(scale, _LOWEST_BACKOFF))
+    return jnp.where(finite, jnp.where(grows, grown, scale), shrunk), jnp.where(grows, 0, streak)
+
+
+def _unscaled(grads: Any, scale: jax.Array | None) -> Any:
+    """The gradients in at least float32."""
+    factors = [] if scale is None else [1 / scale]
+
+    def unscale(grad: Any) -> Any:
+        return norms.scaled(grad, factors) if precision.is_inexact(grad) else grad
+
+    return jax.tree.map(unscale, grads)
+
+
+def _new_or_old(finite: jax.Array, new: Any, old: Any) -> Any:
+    if new is old or not (_trees.is_numeric(new) and _trees.is_numeric(old)):
+        return new
+    if not jnp.issubdtype(precision.dtype_of(old), jax.dtypes.prng_key):
+        new = precision.typed_like(new, old)
+    return lax.select(finite, new, jnp.asarray(old))
+
+
+def _updates_or_zeros(finite: jax.Array, updates: Any, params: Any) -> Any:
+    leaves = _trees.by_path(params)
+
+    def choose(path: KeyPath, update: Any) -> Any:
+        if not _trees.is_numeric(update):
+            return update
+        param = leaves.get(path)
+        if precision.is_inexact(param) and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
+            update = lax.convert_element_type(update, precision.dtype_of(param))
+        return lax.select(finite, jnp.asarray(update), precision.no_change(update))
+
+    return jax.tree.map_with_path(choose, updates)
+
+
+def _with_range(state: Any, params: Any) -> Any:
+    """optax makes float16 state for float16 parameters, which cannot follow float32 gradients."""
+
+    def is_narrow(leaf: Any) -> bool:
+        return _trees.is_array(leaf) and leaf.dtype == jnp.float16
+
+    if not any(map(is_narrow, jax.tree.leaves(params))):
+        return state
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_narrow(x) else x, state)
+
+
+def skip_nonfinite(
+    inner: optax.GradientTransformationExtraArgs, loss_scale: Any
+) -> optax.GradientTransformationExtraArgs:
+    dynamic = isinstance(loss_scale, DynamicScale)
+    if loss_scale is not None and not dynamic:
+        if not _trees.is_numeric(loss_scale):
+            raise TypeError(
+                f"`loss_scale` must be a number or a `DynamicScale(...)`, but is {loss_scale!r}."
+            )
+        _check_scale("loss_scale", loss_scale)
+    initial = loss_scale.initial if dynamic else 1.0 if loss_scale is None else loss_scale
+
+    def init(params: Any) -> SkipNonfiniteState:
+        leaves = filter(precision.is_inexact, jax.tree.leaves(params))
+        return SkipNonfiniteState(
+            grad_norm=jnp.zeros([], norms.dtype_of(list(leaves))),
+            finite=jnp.ones([], bool),
+            skipped=jnp.zeros([], jnp.int32),
+            loss_scale=jnp.copy(_float32(initial)),  # The state may be donated.
+            finite_streak=jnp.zeros([], jnp.int32),
+            inner_state=_with_range(inner.init(params), params),
+        )
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if not isinstance(state, SkipNonfiniteState):
+            raise TypeError(
+                f"`state` must come from this guard's `init`, but is a {type(state).__name__}. "
+                "To add a guard in mid-run: `tx.init(params)._replace(inner_state=...)`."
+            )
+        scale = _float32(state.loss_scale if dynamic else initial)
+        grads = _unscaled(updates, None if loss_scale is None else scale)
+        # The scaled norm is finite exactly if every gradient is. A clip inside takes the same one.
+        shift, norm = norms.scaled_norm(norms.gradient_leaves(grads))
+        finite = jnp.isfinite(norm)
+        updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
+        streak = jnp.where(finite, optax.safe_increment(state.finite_streak), 0)
+        if dynamic:
+            scale, streak = _adapt(loss_scale, scale, finite, streak)
+        return _updates_or_zeros(finite, updates, params), SkipNonfiniteState(
+            grad_norm=precision.typed_like(norm / shift, state.grad_norm),
+            finite=finite,
+            skipped=jnp.where(finite, state.skipped, optax.safe_increment(state.skipped)),
+            loss_scale=scale,
+            finite_streak=streak,
+            inner_state=jax.tree.map(
+                lambda new, old: _new_or_old(finite, new, old), inner_state, state.inner_state
+            ),
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)

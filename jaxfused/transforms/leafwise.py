@@ -1,0 +1,108 @@
+"""Makes a transformation from a rule for one leaf, and sees to dtypes and unusual leaves."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath
+
+from jaxfused import _trees
+from jaxfused.transforms import hyperparameters, precision
+
+# `rule(g, *moments, coefficients, *options)` gives the update and the new moments.
+Rule = Callable[..., tuple[jax.Array, ...]]
+
+
+def square(x: jax.Array) -> jax.Array:
+    return x * jnp.conj(x)
+
+
+# Under `jit`, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _update_leaf(
+    rule: Rule,
+    options: tuple[Any, ...],
+    slow: tuple[bool, ...],
+    grad: jax.Array,
+    olds: list[jax.Array],
+    coefficients: Any,
+    count: jax.Array | None,
+) -> tuple[jax.Array, list[jax.Array]]:
+    dtype = precision.arithmetic_dtype(*map(precision.dtype_of, (grad, *olds)))
+    arrays = [x.astype(dtype) for x in (grad, *olds)]
+    coefficients = jax.tree.map(lambda c: c if c.dtype == bool else c.astype(dtype), coefficients)
+    update, *news = rule(*arrays, coefficients, *options)
+    step = jnp.int32(1) if count is None else count
+    return update, [
+        precision.store_average(new, old, step, slow=is_slow)
+        for new, old, is_slow in zip(news, olds, slow, strict=True)
+    ]
+
+
+def rates(**decays: Any) -> dict[str, Any]:
+    """Each decay rate, and under `one_minus_` and its name the weight of the new value."""
+    wide = {name: hyperparameters.widen(decay) for name, decay in decays.items()}
+    return wide | {f"one_minus_{name}": 1 - decay for name, decay in wide.items()}
+
+
+def transformation(
+    init: Callable[[Any], Any],
+    rule: Rule,
+    coefficients: Callable[[Any], Any],
+    slow: Mapping[str, bool],
+    *,
+    counter: str | None = None,
+    options: tuple[Any, ...] = (),
+) -> optax.GradientTransformation:
+    """A transformation whose updates have the dtype of the arithmetic.
+
+    Args:
+        init: Makes the state, a named tuple.
+        rule: The maths, on arrays and scalars that all have the dtype of the arithmetic.
+        coefficients: Makes the rule's tree of scalars from the new step count, or from None.
+        slow: For each field of the state that the rule takes, whether it is a slow average.
+        counter: The field that counts steps.
+        options: The rule's static arguments.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if not all(field in getattr(state, "_fields", ()) for field in slow):
+            raise TypeError(
+                f"`state` must come from this optimizer's `init`, but holds {type(state).__name__} "
+                f"where a state with {', '.join(slow)} belongs. "
+                "The order is `update(grads, state, params)`."
+            )
+        for field in list(slow)[:1]:
+            _trees.check_paths(updates, getattr(state, field), f"state.{field}")
+            _trees.check_shapes(updates, getattr(state, field), f"state.{field}")
+        count = optax.safe_increment(getattr(state, counter)) if counter else None
+        scalars = coefficients(count)
+        moments = {field: _trees.by_path(getattr(state, field)) for field in slow}
+
+        def update_leaf(path: KeyPath, grad: Any) -> jax.Array:
+            olds = [leaves[path] for leaves in moments.values()]
+            if _trees.is_float0(grad) or not all(map(precision.is_inexact, olds)):
+                like = olds[-1] if olds else jnp.zeros(grad.shape, jnp.float32)
+                return jnp.zeros_like(like, precision.arithmetic_dtype(like.dtype))
+            for old in olds:
+                precision.check_real(path, grad, old)
+            scaled, news = _update_leaf(
+                rule, options, tuple(slow.values()), grad, olds, scalars, count
+            )
+            for leaves, new in zip(moments.values(), news, strict=True):
+                leaves[path] = new
+            return scaled
+
+        updates = jax.tree.map_with_path(update_leaf, updates)
+        fields = {
+            field: jax.tree.unflatten(jax.tree.structure(getattr(state, field)), leaves.values())
+            for field, leaves in moments.items()
+        }
+        if counter:
+            fields[counter] = count
+        return updates, state._replace(**fields) if fields else state
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,100 @@
+"""Norms that are right over a dtype's whole range, in one pass."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import keystr
+
+from jaxfused import _trees
+from jaxfused.transforms import precision
+
+
+class _Range(NamedTuple):
+    shrink: float  # Keeps the sum of 2^35 of the largest squares finite.
+    grow: float  # Keeps the square of the smallest number above zero.
+    tiny: float  # Below this sum, squares that underflowed could matter.
+
+
+_RANGES = {
+    np.dtype(np.float32): _Range(2.0**-82, 2.0**80, 2.0**-60),
+    np.dtype(np.float64): _Range(2.0**-560, 2.0**600, 2.0**-800),
+}
+
+Measure = Callable[[Sequence[Any]], tuple[jax.Array, jax.Array]]
+
+
+# Under `jit`, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=1)
+def _three_sums(leaf: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    if jnp.iscomplexobj(leaf):
+        return jax.tree.map(lax.add, _three_sums(leaf.real, dtype), _three_sums(leaf.imag, dtype))
+    x, limits = leaf.astype(dtype), _RANGES[dtype]
+    # Not `(x * s) ** 2`: on a single element XLA turns that into `x**2 * s**2`, which overflows.
+    scaled = (jnp.abs(x * s) * (jnp.abs(x) * s) for s in (limits.shrink, limits.grow))
+    return [jnp.sum(squares) for squares in (x * x, *scaled)]
+
+
+def dtype_of(leaves: Sequence[Any]) -> np.dtype:
+    """The dtype of the leaves' norm."""
+    return np.finfo(precision.arithmetic_dtype(*map(precision.dtype_of, leaves))).dtype
+
+
+@jax.custom_jvp
+def scaled_norm(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    """A power of two, and the norm of the leaves times it, which is in range."""
+    dtype = dtype_of(leaves)
+    totals, limits = [jnp.zeros((), dtype)] * 3, _RANGES[dtype]
+    # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
+    # leaves takes minutes to compile. On JAX 0.10's CPU back end it does so all the same.
+    for sums in lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves]):
+        totals = list(map(lax.add, totals, sums))
+    plain, shrunk, grown = totals
+
+    def pick(if_huge: Any, if_tiny: Any, otherwise: Any) -> jax.Array:
+        finite = jnp.where(plain < limits.tiny, if_tiny, otherwise)
+        return jnp.where(jnp.isinf(plain), if_huge, finite)
+
+    shift = pick(limits.shrink, limits.grow, jnp.ones_like(plain))
+    return shift, jnp.sqrt(pick(shrunk, grown, plain))
+
+
+@scaled_norm.defjvp
+def _scaled_norm_jvp(primals: Any, tangents: Any) -> Any:
+    """Through the unit vector, since the derivatives of the three sums leave the range."""
+    shift, norm = scaled_norm(*primals)
+    inverse, along = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
+    for leaf, tangent in zip(*primals, *tangents, strict=True):
+        if precision.is_inexact(leaf):
+            unit = scaled(leaf, (shift, inverse))
+            along += jnp.sum(jnp.conj(unit) * lax.convert_element_type(tangent, unit.dtype)).real
+    return (shift, norm), (jnp.zeros_like(shift), along * shift)
+
+
+def scaled(leaf: Any, factors: Sequence[jax.Array]) -> jax.Array:
+    """Applies the factors in turn, since their product can be out of range."""
+    wide = precision.arithmetic_dtype(precision.dtype_of(leaf), *(f.dtype for f in factors))
+    return functools.reduce(lax.mul, [lax.convert_element_type(x, wide) for x in (leaf, *factors)])
+
+
+def numeric_leaves(tree: Any, name: str) -> list[Any]:
+    leaves = {path: x for path, x in _trees.by_path(tree).items() if not _trees.is_float0(x)}
+    for path, leaf in leaves.items():
+        if not _trees.is_numeric(leaf):
+            raise TypeError(f"`{name}{keystr(path)}` must be an array or None, but is {leaf!r}.")
+    return list(leaves.values())
+
+
+def gradient_leaves(grads: Any) -> list[Any]:
+    """The leaves that count in the norm of a clip or a guard."""
+    return [x for x in numeric_leaves(grads, "grads") if precision.is_inexact(x)]
+
+
+def global_norm(tree: Any, measure: Measure) -> jax.Array:
+    """`measure` is `scaled_norm`, or a faster function with its results."""
+    shift, norm = measure(numeric_leaves(tree, "updates"))
+    return norm / lax.stop_gradient(shift)

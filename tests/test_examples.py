@@ -1,11 +1,16 @@
-"""The demo, the notebook and the code in the docs."""
+"""The demo, the examples, the notebook and the code in the docs."""
 
 import json
 import pathlib
 import re
 import runpy
 
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
+
+from tests.support import references as ref
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -32,6 +37,38 @@ def test_the_demo_names_a_file_that_it_cannot_use(demo, capsys, tmp_path):
         with pytest.raises(SystemExit):
             demo(["--text", str(tmp_path / name)])
         assert message in capsys.readouterr().err
+
+
+def test_the_float16_example_overflows_and_reaches_the_float32_loss(kernels, capsys):
+    runpy.run_path(str(ROOT / "examples" / "float16_training.py"), run_name="__main__")
+    found = re.findall(r"loss (\S+) -> (\S+), (\d+) steps skipped", capsys.readouterr().out)
+    (before, float32, never), (_, float16, skipped) = (map(float, run) for run in found)
+    assert never == 0 < skipped
+    assert float32 < before / 5
+    assert float16 == pytest.approx(float32, rel=0.05)
+
+
+def test_the_logged_step_is_two_passes_in_place_with_the_plain_steps_numbers(kernels, capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "logged_step.py"))
+    example["main"]()
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-5:]]
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] / 20
+
+    params, (grads, average) = ref.problem([(1025,), (30, 40)], steps=2)
+    state = ref.optax_clip_adamw().init(params)
+    args = params, state, average, grads
+    step = kernels.compile(example["finish"], *args, donate=(0, 1, 2), launches=2)
+    assert [(len(x.reads), x.in_place, x.sums) for x in kernels.launches] == [(1, 0, 3), (5, 4, 6)]
+    assert not kernels.not_fused and not kernels.copied_arrays
+    kept, _ = step(*jax.tree.map(jnp.copy, args[:3]), optax.tree.scale(jnp.inf, grads))
+    ref.assert_same_bits(kept, args[:3])
+    new, new_state = ref.with_optax(ref.optax_clip_adamw(1e-2), params, [grads])
+    norms = {"gradients": grads, "updates": optax.tree.sub(new, params), "parameters": new}
+    expected = (
+        (new, new_state, optax.incremental_update(new, average, 0.1)),
+        {name: optax.tree.norm(tree) for name, tree in norms.items()},
+    )
+    ref.assert_close(step(*args), expected)
 
 
 def test_the_notebook_runs():

@@ -35,6 +35,18 @@ LAYOUTS = {
     "injected_adamw": optax.inject_hyperparams(jaxfused.adamw, hyperparam_dtype=jnp.float32)(
         SCHEDULE
     ),
+    "sgd_schedule": jaxfused.sgd(SCHEDULE),
+    "sgd_dampening": jaxfused.sgd(0.1, 0.9, dampening=0.5, l2=0.1),
+    "adagrad": jaxfused.adagrad(0.1),
+    "amsgrad": jaxfused.amsgrad(0.1),
+    "lamb": jaxfused.lamb(0.1),
+    "adan": jaxfused.adan(0.1),
+    "lion": jaxfused.lion(0.1),
+    "rmsprop": jaxfused.rmsprop(0.1),
+    "rmsprop_corrected": jaxfused.rmsprop(0.1, bias_correction=True),
+    "rmsprop_centered_momentum": jaxfused.rmsprop(0.1, centered=True, momentum=0.9),
+    "rmsprop_centered_corrected": jaxfused.rmsprop(0.1, centered=True, bias_correction=True),
+    "guard": jaxfused.skip_nonfinite(clip_adamw(), loss_scale=jaxfused.DynamicScale(4.0, 3)),
 }
 
 

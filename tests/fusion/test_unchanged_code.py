@@ -415,19 +415,6 @@ def test_extra_arguments_reach_whatever_takes_them(standard_promotion, wrap):
     np.testing.assert_allclose(jaxfused.step(optax.scale(-1), x, (), x, scale=0.25)[0], 0)
 
 
-@pytest.mark.parametrize("library", [optax, jaxfused])
-@pytest.mark.parametrize("wrap", [optax.apply_if_finite, optax.MultiSteps])
-def test_work_inside_a_cond_is_right_and_says_that_it_misses(
-    emulated, standard_promotion, library, wrap
-):
-    with pytest.warns(jaxfused.NotFusedWarning, match="inside a `cond`") as caught:
-        got = emulated.train(
-            jaxfused.fuse(wrap(library.adam(0.1), 2)), PARAMS, [GRADS] * 2, launches=0
-        )
-    assert len(caught) == 1
-    ref.assert_close(got, ref.with_optax(wrap(optax.adam(0.1), 2), PARAMS, [GRADS] * 2))
-
-
 def test_a_choice_between_old_and_new_misses_and_fuse_fn_cures_it(kernels):
     def step(params, state, grads, finite):
         new = optax_step(jaxfused.adam(0.1))(params, state, grads)

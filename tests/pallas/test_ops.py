@@ -27,10 +27,14 @@ def on_floats(x, y):
         lax.tanh,
         lax.sign,
         lax.square,
+        *(lax.cbrt, lax.log1p, lax.expm1, lax.sin, lax.cos, lax.tan, lax.erf, lax.logistic),
+        *(lax.floor, lax.ceil),
     ]
     return [
         *(f(x) for f in unary),
         *(f(x, y) for f in (lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min)),
+        *(f(x, y) for f in (lax.pow, lax.atan2)),
+        jnp.where(x > 0, y > 0, y < 1).astype(x.dtype),
         *(lax.integer_pow(x, n) for n in (-2, 0, 1, 3)),
         lax.clamp(-jnp.ones_like(x), x, y),
         lax.stop_gradient(jnp.copy(x)),

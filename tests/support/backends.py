@@ -1,6 +1,7 @@
 """Runs a function on one backend, and checks that the kernels really were what ran."""
 
 import dataclasses
+import math
 import re
 
 import jax
@@ -12,7 +13,10 @@ from jaxfused.fusion import report
 @dataclasses.dataclass
 class Backend:
     name: str
-    launches: tuple = ()  # Of the function that was compiled last.
+    # Of the function that was compiled last:
+    launches: tuple = ()
+    not_fused: tuple = ()
+    copied_arrays: int = 0  # Around real kernels; the `jnp` executor aliases nothing.
 
     @property
     def planned(self):
@@ -25,12 +29,16 @@ class Backend:
     def compile(self, fn, *args, launches=None, donate=()):
         """`launches` is the number that a planned backend must make; by default at least one."""
         lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate).lower(*args)
-        self.launches = report.read(lowered.compiler_ir()).launches
+        found = report.read(lowered.compiler_ir())
+        self.launches, self.not_fused = found.launches, found.not_fused
         if self.planned:
             assert self.launches if launches is None else len(self.launches) == launches
         compiled = lowered.compile()
         kernels = len(re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text()))
         assert kernels == (len(self.launches) if self.name == "gpu" else 0)
+        if self.name == "gpu":
+            shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", compiled.as_text())
+            self.copied_arrays = sum(math.prod(map(int, s.split(","))) > 1 for s in shapes)
         return compiled
 
     def run(self, fn, *args, **options):
@@ -39,7 +47,7 @@ class Backend:
     def train(self, tx, params, gradients, **options):
         """The parameters and state after an unchanged optax step for each tree of gradients."""
         params = jax.tree.map(jax.numpy.array, params)
-        state = tx.init(params)
+        state = jax.tree.map(jax.numpy.copy, tx.init(params))  # It may hold the parameters.
         step = self.compile(optax_step(tx), params, state, gradients[0], donate=(0, 1), **options)
         for grads in gradients:
             params, state = step(params, state, grads)

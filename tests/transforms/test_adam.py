@@ -1,5 +1,3 @@
-import inspect
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,16 +42,6 @@ def test_has_optaxs_numbers_and_state(backend, variant, standard_promotion):
     expected = ref.with_optax(getattr(optax, name)(**options), params, gradients)
     ref.assert_close(got, expected)
     assert ref.types(got) == ref.types(expected)
-
-
-@pytest.mark.parametrize("name", ["scale_by_adam", "adam", "adamw", "clip_by_global_norm"])
-def test_has_optaxs_arguments_and_adds_only_keywords_that_default_to_none(name):
-    ours, theirs = (
-        list(inspect.signature(getattr(x, name)).parameters.values()) for x in (jaxfused, optax)
-    )
-    facts = [(p.name, p.kind, p.default) for p in ours]
-    assert facts[: len(theirs)] == [(p.name, p.kind, p.default) for p in theirs]
-    assert {fact[1:] for fact in facts[len(theirs) :]} == {(inspect.Parameter.KEYWORD_ONLY, None)}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])

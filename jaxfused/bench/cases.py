@@ -41,11 +41,10 @@ class TreeCase:
     def facts(self) -> dict[str, Any]:
         parameters = sum(map(math.prod, self.shapes()))
         parameter_bytes = parameters * jnp.dtype(self.dtype).itemsize
-        return {
-            "leaves": len(self.shapes()),
-            "parameter_bytes": parameter_bytes,
-            "floor_bytes": parameter_bytes * self.workload.passes,
-        }
+        facts = {"leaves": len(self.shapes()), "parameter_bytes": parameter_bytes}
+        if self.workload.passes is not None:
+            facts["floor_bytes"] = parameter_bytes * self.workload.passes
+        return facts
 
     def lower(self, steps: int) -> dict[str, Program]:
         params = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes()]

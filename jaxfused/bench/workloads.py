@@ -28,7 +28,7 @@ class Workload:
     """`passes` counts the arrays, each of the parameters' size, that a step must read or write."""
 
     steps: Callable[[], dict[str, Step]]
-    passes: int
+    passes: int | None
     torch: Peer | None = None
 
 
@@ -59,6 +59,14 @@ def _wrapped(wrapper: Callable[..., Any], *args: Any) -> Callable[[], dict[str, 
         "optax": _unchanged(wrapper(clip_adamw(optax), *args)),
         "jaxfused": _unchanged(jaxfused.fuse(wrapper(clip_adamw(jaxfused), *args))),
     }
+
+
+def _optaxs_own(name: str, *args: Any) -> Callable[[], dict[str, Step]]:
+    def steps() -> dict[str, Step]:
+        tx = getattr(optax, name)(*args)
+        return {"optax": _unchanged(tx), "jaxfused": _unchanged(jaxfused.fuse(tx))}
+
+    return steps
 
 
 def _guarded() -> dict[str, Step]:
@@ -121,4 +129,6 @@ MORE = {
     "logged": Workload(_logged, 10),
     "apply-if-finite": Workload(_wrapped(optax.apply_if_finite, 100), 8),
     "multi-steps": Workload(_wrapped(optax.MultiSteps, 4), 11),
+    "novograd": Workload(_optaxs_own("novograd", _SGD_RATE), 6),
+    "adafactor": Workload(_optaxs_own("adafactor", _SGD_RATE), None),  # Mostly left to XLA.
 }

@@ -89,13 +89,14 @@ def _unflattened(value: Value) -> Value:
 def _inner_product(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     """`jnp.vdot` of two leaves is a sum over a whole leaf."""
     result = eqn.outvars[0].aval
-    if result.shape != () or any(v.aval.ndim != 1 or not v.is_array for v in inputs):
+    (x_axes, y_axes), _ = eqn.params["dimension_numbers"]
+    if result.shape != () or x_axes != y_axes or not inputs[0].is_array:
         return None
     if result.dtype not in ops.FLOATS or any(v.dtype != result.dtype for v in inputs):
         return None
     x, y = map(_unflattened, inputs)
     if x.aval.shape != y.aval.shape:
-        return None
+        x, y = inputs
     return [builder.call(_sum_of_products(result.dtype), x, y)]
 
 

@@ -29,10 +29,8 @@ def loss(params):
 
 def make(name):
     maker = functools.reduce(getattr, name.split("."), optax)
-    arguments = {"noisy_sgd": {"key": 0}, "contrib.dpsgd": {"l2_norm_clip": 1.0}}.get(name, {})
-    if name == "contrib.dpsgd":
-        arguments |= {"noise_multiplier": 0.1, "seed": 0}
-    return maker(0.05, **arguments)
+    more = {"noisy_sgd": (0.01, 0.55, 0), "contrib.dpsgd": (1.0, 0.1, 0)}  # The last is a key.
+    return maker(0.05, *more.get(name, ()))
 
 
 def train_step(tx, name, params, state, noise):

@@ -90,7 +90,14 @@ def test_an_inner_product_is_a_sum_over_the_leaf(kernels):
 
 def test_an_inner_product_keeps_the_order_of_its_elements(kernels):
     def fn(x, y):
-        return jnp.vdot(x.T, y), jnp.vdot(x.ravel("F"), y), jnp.vdot(x.reshape(4, 9), y), x + y
+        crossed = jnp.tensordot(x, y, ((0, 1), (1, 0)))
+        return (
+            crossed,
+            jnp.vdot(x.T, y),
+            jnp.vdot(x.ravel("F"), y),
+            jnp.vdot(x.reshape(4, 9), y),
+            x + y,
+        )
 
     expected = fn(*leaves((6, 6), (6, 6)))
     forced = jaxfused.fuse_fn(fn, implementation="pallas")

@@ -55,8 +55,13 @@ def skip_nonfinite(
     """Runs `inner` on the gradients over `loss_scale`, and skips the step unless all are finite.
 
     A skipped step leaves the parameters and `inner`'s state as they are, however often it comes.
+    One pass gives the norm and the verdict, and a `clip_by_global_norm` inside shares it. Put the
+    guard outside `optax.MultiSteps`, whose sum never recovers from a bad gradient.
+
     `inner` gets float32 gradients (or wider ones), and its updates are rounded to the parameters'
-    dtypes. One pass gives the norm and the verdict, and a `clip_by_global_norm` inside shares it.
+    dtypes. Only bfloat16 gradients without a `loss_scale` pass as they are. optax shows the
+    gradients to a function that makes labels or a mask, so if that goes by dtype, pass its result
+    for the parameters instead.
 
     `optax.tree.get(state, name)` finds `grad_norm` (unscaled, before any clip), `finite`, `skipped`
     (a total) and `loss_scale`, by which to multiply the next step's loss.

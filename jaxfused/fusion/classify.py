@@ -41,6 +41,14 @@ def is_elementwise(name: str, operands: Sequence[Any], results: Sequence[Any]) -
     ) and ops.supports(name, [a.dtype for a in operands], result.dtype)
 
 
+def is_one_pass(node: Node) -> bool:
+    """Whether a node is elementwise or a whole-leaf reduction, whatever its dtypes."""
+    if node.name in REDUCTIONS:
+        return node.outputs[0].size == 1
+    known = node.name in ops.NAMES or node.name in ("real", "imag", "conj", "complex")
+    return known and len({v.aval.shape for v in node.arrays}) == 1
+
+
 def uniform_values(nodes: Sequence[Node]) -> set[Value]:
     """The mapped values that are made from scalars alone. A launch needs an array to run over."""
     uniform: set[Value] = set()

@@ -14,12 +14,16 @@ import numpy as np
 from jax import lax
 
 from jaxfused.fusion import classify
-from jaxfused.fusion.graph import Builder, Graph, Value, build
+from jaxfused.fusion.graph import CALLS, Builder, Graph, Value, build
 from jaxfused.fusion.internals import jaxprs
+from jaxfused.pallas import ops
+
+_TABLE_SIZE = 1024  # Any work on arrays up to this size, as in a schedule, costs next to nothing.
+_ALSO_HARMLESS = {"stack", "unstack", "le_to", "lt_to"}  # `lax` does not export these everywhere.
 
 
-def _is_a_count(index: Value) -> bool:
-    """Whether a branch is chosen by integers alone, as in "every tenth step"."""
+def _is_scheduled(index: Value) -> bool:
+    """Whether a branch is chosen by counts and flags alone, as in "every tenth step"."""
     todo, seen = [index], {index}
     while todo:
         value = todo.pop()
@@ -27,7 +31,7 @@ def _is_a_count(index: Value) -> bool:
             fresh = set(value.node.inputs) - seen
             seen |= fresh
             todo += fresh
-        elif value.constant is None and not jnp.issubdtype(value.dtype, jnp.integer):
+        elif value.constant is None and jnp.issubdtype(value.dtype, jnp.inexact):
             return False
     return True
 
@@ -40,13 +44,24 @@ def _spares_work(branches: Sequence[Graph]) -> bool:
     )
 
 
-def _suits_the_kernels(branch: Graph) -> bool:
-    # A loop might never end in a branch that was not meant to run.
-    if any(node.name in ("while", "scan", "cond") for node in branch.nodes):
+def _is_harmless(eqn: Any) -> bool:
+    """Whether an equation may run in a branch that was not taken.
+
+    A callback may not, nor a foreign primitive, nor a loop that might never end.
+    """
+    name = eqn.primitive.name
+    if name in ("while", "random_gamma"):
         return False
-    classify.classify(branch)
-    _, for_operation = classify.left_to_xla(branch)
-    return not for_operation
+    known = name in CALLS or name in ops.NAMES or name.startswith(("random_", "jaxfused"))
+    return known or getattr(lax, f"{name}_p", None) is eqn.primitive or name in _ALSO_HARMLESS
+
+
+def _is_cheap(branch: Graph) -> bool:
+    """Whether all work on large arrays is elementwise or a whole-leaf reduction."""
+    return all(
+        all(v.size <= _TABLE_SIZE for v in node.arrays) or classify.is_one_pass(node)
+        for node in branch.nodes
+    )
 
 
 @functools.cache
@@ -71,7 +86,9 @@ def flatten(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | No
     if known.constant is not None:
         return builder.inline(branches[int(np.asarray(known.constant))], operands)
     graphs = [build(branch, builder.rewrites) for branch in branches]
-    if (_spares_work(graphs) and _is_a_count(index)) or not all(map(_suits_the_kernels, graphs)):
+    harmless = all(_is_harmless(e) for branch in branches for e in jaxprs.equations(branch))
+    pays = all(map(_is_cheap, graphs)) and not (_spares_work(graphs) and _is_scheduled(index))
+    if not (harmless and pays):
         told = tuple(jaxprs.map_params(branch, _tell) for branch in branches)
         return builder.keep(eqn.replace(params=eqn.params | {"branches": told}), inputs)
     results = builder.inline(branches[0], operands)

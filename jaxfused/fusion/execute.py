@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfused.fusion.classify import fold_of
-from jaxfused.fusion.graph import Kind, Node, Value
+from jaxfused.fusion.graph import Kind, Node, Value, before
 from jaxfused.fusion.plan import Launch, Plan
 from jaxfused.pallas import ops, tiling
 from jaxfused.pallas.spec import Accumulator, Executor, carrier
@@ -111,14 +111,13 @@ class _Run:
         if node.kind is Kind.REDUCE:
             return fold_of(node), len(self._subtotals[node]), len(_scalars(node))
         dtypes = [v.dtype for v in node.inputs if v.size == 1]
-        if len(dtypes) == len(node.inputs) and (
-            node.name in _RESHAPES or ops.supports(node.name, dtypes, value.dtype)
-        ):
+        if len(dtypes) == len(node.inputs) and ops.supports(node.name, dtypes, value.dtype):
             return node.name, node.eqn.params, dtypes
         return None
 
     def _vector(self, column: tuple[Value, ...], depth: int = 0) -> jax.Array:
         """A scalar for each leaf. Work that is the same for all, as a trust ratio, is done once."""
+        column = tuple(before(value, *_RESHAPES) for value in column)
         if column not in self._vectors:
             self._vectors[column] = self._make_vector(column, depth)
         return self._vectors[column]
@@ -134,7 +133,7 @@ class _Run:
         if nodes[0].kind is Kind.REDUCE:
             subtotals = zip(*(self._subtotals[node] for node in nodes), strict=True)
             return _finish(nodes[0], list(map(_gather, subtotals)), inputs)
-        return inputs[0] if nodes[0].name in _RESHAPES else _bind(nodes[0], inputs)[0]
+        return _bind(nodes[0], inputs)[0]
 
     def launch(self, launch: Launch) -> None:
         program = launch.program

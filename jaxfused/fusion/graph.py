@@ -82,6 +82,13 @@ class Graph:
     outputs: list[Value]
 
 
+def before(value: Value, *names: str) -> Value:
+    """What a value was before these primitives."""
+    while value.node and value.node.name in names:
+        value = value.node.inputs[0]
+    return value
+
+
 def callee(eqn: Any) -> Any:
     """The jaxpr that an equation does nothing but call, else None."""
     name = eqn.primitive.name

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxfused.fusion import classify, conditionals
-from jaxfused.fusion.graph import Builder, Rewrite, Value
+from jaxfused.fusion.graph import Builder, Rewrite, Value, before
 from jaxfused.pallas import ops
 
 _PAIRS: dict[str, Callable[..., jax.Array]] = {
@@ -22,15 +22,10 @@ _PAIRS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def _before(value: Value, *names: str) -> Value:
-    """What a value was before these primitives."""
-    while value.node and value.node.name in names:
-        value = value.node.inputs[0]
-    return value
-
-
 def _is_zero(value: Value) -> bool:
-    value = _before(value, "broadcast_in_dim", "convert_element_type")
+    value = before(value, "broadcast_in_dim", "convert_element_type")
+    if value.node and value.node.name == "select_n":  # As under a guard.
+        return all(map(_is_zero, value.node.inputs[1:]))
     return value.constant is not None and value.size == 1 and not np.any(value.constant)
 
 
@@ -49,12 +44,12 @@ def _drop_barrier(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value
 
 def _pieces(value: Value) -> Iterator[Value]:
     """What an array was stacked from."""
-    value = _before(value, "reshape")
+    value = before(value, "reshape")
     if value.node and value.node.name in ("concatenate", "stack"):
         for piece in value.node.inputs:
             yield from _pieces(piece)
     else:
-        yield _before(value, "broadcast_in_dim", "reshape") if value.size == 1 else value
+        yield before(value, "broadcast_in_dim", "reshape") if value.size == 1 else value
 
 
 @functools.cache
@@ -67,10 +62,11 @@ def _reduce(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | No
     if eqn.outvars[0].aval.shape != ():
         return None
     name, pieces = eqn.primitive.name, list(_pieces(inputs[0]))
-    if all(piece.aval.shape == () for piece in pieces):
+    rounds_coarsely = name == "reduce_sum" and inputs[0].dtype.itemsize < 4
+    if all(piece.aval.shape == () for piece in pieces) and not rounds_coarsely:
         pair = _PAIRS[classify.REDUCTIONS[name]]
         return [functools.reduce(functools.partial(builder.call, pair), pieces)]
-    array = _before(inputs[0], "reshape")
+    array = before(inputs[0], "reshape")
     return None if array is inputs[0] else [builder.call(_over_all_axes(name), array)]
 
 

@@ -104,6 +104,7 @@ _MOVES: dict[str, Function] = {
     "stop_gradient": _same,
     "select_n": lax.select_n,
 }
+NAMES = frozenset({*_ARITHMETIC, *_MOVES, "convert_element_type", "bitcast_convert_type"})
 
 
 def supports(name: str, operands: Sequence[np.dtype], result: np.dtype) -> bool:

@@ -1,6 +1,7 @@
 """Skips the steps whose gradients are not finite, and undoes and adapts a loss scale."""
 
 import dataclasses
+import functools
 import numbers
 from typing import Any, NamedTuple
 
@@ -81,12 +82,14 @@ def _adapt(
     return jnp.where(finite, jnp.where(grows, grown, scale), shrunk), jnp.where(grows, 0, streak)
 
 
-def _unscaled(grads: Any, scale: jax.Array | None) -> Any:
+def _unscaled(grads: Any, scale: jax.Array) -> Any:
     """The gradients in at least float32."""
-    factors = [] if scale is None else [1 / scale]
+    inverse = functools.cache(lambda dtype: 1 / scale.astype(dtype))
 
     def unscale(grad: Any) -> Any:
-        return norms.scaled(grad, factors) if precision.is_inexact(grad) else grad
+        if not precision.is_inexact(grad):
+            return grad
+        return norms.scaled(grad, [inverse(norms.dtype_of([grad]))])
 
     return jax.tree.map(unscale, grads)
 
@@ -99,52 +102,61 @@ def _new_or_old(finite: jax.Array, new: Any, old: Any) -> Any:
     return lax.select(finite, new, jnp.asarray(old))
 
 
-def _updates_or_zeros(finite: jax.Array, updates: Any, params: Any) -> Any:
+def _update_or_zero(finite: jax.Array, update: Any) -> Any:
+    if not _trees.is_numeric(update):
+        return update
+    return lax.select(finite, jnp.asarray(update), precision.no_change(update))
+
+
+def _rounded(updates: Any, params: Any) -> Any:
+    """The updates in their parameters' dtypes, which float32 gradients may have widened."""
     leaves = _trees.by_path(params)
 
-    def choose(path: KeyPath, update: Any) -> Any:
-        if not _trees.is_numeric(update):
-            return update
+    def narrow(path: KeyPath, update: Any) -> Any:
         param = leaves.get(path)
-        if precision.is_inexact(param) and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
-            update = lax.convert_element_type(update, precision.dtype_of(param))
-        return lax.select(finite, jnp.asarray(update), precision.no_change(update))
+        inexact = precision.is_inexact(update) and precision.is_inexact(param)
+        if inexact and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
+            return lax.convert_element_type(update, precision.dtype_of(param))
+        return update
 
-    return jax.tree.map_with_path(choose, updates)
+    return jax.tree.map_with_path(narrow, updates)
 
 
-def _with_range(state: Any, params: Any) -> Any:
-    """optax makes float16 state for float16 parameters, which cannot follow float32 gradients."""
+def _is_float16(leaf: Any) -> bool:
+    return _trees.is_array(leaf) and leaf.dtype == jnp.float16
 
-    def is_narrow(leaf: Any) -> bool:
-        return _trees.is_array(leaf) and leaf.dtype == jnp.float16
 
-    if not any(map(is_narrow, jax.tree.leaves(params))):
-        return state
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_narrow(x) else x, state)
+def _has_float16(tree: Any) -> bool:
+    return any(map(_is_float16, jax.tree.leaves(tree)))
+
+
+def _without_float16(tree: Any) -> Any:
+    """A clipped or squared gradient underflows in float16."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_float16(x) else x, tree)
 
 
 def skip_nonfinite(
     inner: optax.GradientTransformationExtraArgs, loss_scale: Any
 ) -> optax.GradientTransformationExtraArgs:
-    dynamic = isinstance(loss_scale, DynamicScale)
-    if loss_scale is not None and not dynamic:
+    scaled, dynamic = loss_scale is not None, isinstance(loss_scale, DynamicScale)
+    if scaled and not dynamic:
         if not _trees.is_numeric(loss_scale):
             raise TypeError(
                 f"`loss_scale` must be a number or a `DynamicScale(...)`, but is {loss_scale!r}."
             )
         _check_scale("loss_scale", loss_scale)
-    initial = loss_scale.initial if dynamic else 1.0 if loss_scale is None else loss_scale
+    initial = loss_scale.initial if dynamic else loss_scale if scaled else 1.0
 
     def init(params: Any) -> SkipNonfiniteState:
         leaves = filter(precision.is_inexact, jax.tree.leaves(params))
+        inner_state = inner.init(params)
         return SkipNonfiniteState(
             grad_norm=jnp.zeros([], norms.dtype_of(list(leaves))),
             finite=jnp.ones([], bool),
             skipped=jnp.zeros([], jnp.int32),
             loss_scale=jnp.copy(_float32(initial)),  # The state may be donated.
             finite_streak=jnp.zeros([], jnp.int32),
-            inner_state=_with_range(inner.init(params), params),
+            inner_state=_without_float16(inner_state) if _has_float16(params) else inner_state,
         )
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
@@ -154,22 +166,26 @@ def skip_nonfinite(
                 "To add a guard in mid-run: `tx.init(params)._replace(inner_state=...)`."
             )
         scale = _float32(state.loss_scale if dynamic else initial)
-        grads = _unscaled(updates, None if loss_scale is None else scale)
+        widens = scaled or _has_float16(updates)
+        grads = _unscaled(updates, scale) if scaled else _without_float16(updates)
         # The scaled norm is finite exactly if every gradient is. A clip inside takes the same one.
         shift, norm = norms.scaled_norm(norms.gradient_leaves(grads))
         finite = jnp.isfinite(norm)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
+        updates = _rounded(updates, params) if widens else updates
         streak = jnp.where(finite, optax.safe_increment(state.finite_streak), 0)
         if dynamic:
             scale, streak = _adapt(loss_scale, scale, finite, streak)
-        return _updates_or_zeros(finite, updates, params), SkipNonfiniteState(
+        return jax.tree.map(
+            functools.partial(_update_or_zero, finite), updates
+        ), SkipNonfiniteState(
             grad_norm=precision.typed_like(norm / shift, state.grad_norm),
             finite=finite,
             skipped=jnp.where(finite, state.skipped, optax.safe_increment(state.skipped)),
             loss_scale=scale,
             finite_streak=streak,
             inner_state=jax.tree.map(
-                lambda new, old: _new_or_old(finite, new, old), inner_state, state.inner_state
+                functools.partial(_new_or_old, finite), inner_state, state.inner_state
             ),
         )
 

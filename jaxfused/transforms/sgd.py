@@ -1,5 +1,6 @@
 """Gradient descent, with momentum in optax's form and in torch's."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,10 +17,14 @@ def _is_fresh(trace: jax.Array) -> jax.Array:
     return (trace.real == 0) & (1 / trace.real > 0)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _as_used(trace: jax.Array, smallest: float) -> jax.Array:
     """The trace, with -0.0 wherever it would be stored as zero."""
     real = jnp.where(jnp.abs(trace.real) < smallest, -0.0, trace.real)
     return lax.complex(real, trace.imag) if jnp.iscomplexobj(trace) else real
+
+
+_as_used.defjvp(lambda smallest, x, tangents: (_as_used(*x, smallest), tangents[0]))
 
 
 def _momentum(

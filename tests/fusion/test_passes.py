@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -119,13 +120,14 @@ def test_random_scalar_work_for_each_leaf(emulated, choices):
     check(emulated, fn, leaves(*((3 + 4000 * i,) for i in range(len(choices)))))
 
 
-def test_scalar_work_for_each_leaf_does_not_grow_with_the_tree():
+@pytest.mark.parametrize("library", [jaxfused, optax])
+def test_scalar_work_for_each_leaf_does_not_grow_with_the_tree(library):
     def roots(count):
-        params, tx = leaves(*[(5,)] * count), jaxfused.lamb(0.1)
+        params, tx = leaves(*[(5,), (2, 3)] * count), jaxfused.fuse(library.lamb(0.1))
         lowered = lower_for_cuda(jax.jit(optax_step(tx)), params, tx.init(params), params)
         return lowered.as_text().count("stablehlo.sqrt")
 
-    assert roots(3) == roots(30) == 2
+    assert roots(2) == roots(15) > 0
 
 
 def test_a_long_chain_of_scalars_needs_no_deep_stack(emulated):
@@ -145,12 +147,13 @@ def test_a_switch_between_like_branches_is_one_launch(kernels, index):
     ref.assert_same_bits(got, jax.jit(fn)(index, jnp.ones(5)))
 
 
-def test_a_cond_that_spares_work_on_most_steps_stays(kernels):
+@pytest.mark.parametrize("count", [3, False])
+def test_a_cond_that_spares_work_on_most_steps_stays(kernels, count):
     def fn(count, params, grads, average):
-        params = params - grads
-        return params, lax.cond(count % 10 == 0, lambda: (average + params) / 2, lambda: average)
+        params, due = params - grads, count if count.dtype == bool else count % 10 == 0
+        return params, lax.cond(due, lambda: (average + params) / 2, lambda: average)
 
-    check(kernels, fn, 3, *leaves((9,), (9,), (9,)), launches=1)
+    check(kernels, fn, count, *leaves((9,), (9,), (9,)), launches=1)
     assert bytes_moved(kernels) == 9 * 12
     assert "cond: it spares work" in kernels.not_fused[0]
 
@@ -163,6 +166,47 @@ def test_a_loop_in_a_branch_that_is_not_taken_does_not_run(emulated):
         return lax.cond(jnp.all(jnp.isfinite(x)), halve_until_small, lambda: 7.0)
 
     assert emulated.run(jaxfused.fuse_fn(fn), jnp.array([1, jnp.inf])) == 7
+
+
+def test_a_callback_in_a_branch_that_is_not_taken_does_not_run(emulated):
+    def schedule(count):
+        return equinox.error_if(0.5 / (count + 1), count > 1000, "past the end")
+
+    new, _ = emulated.train(jaxfused.sgd(schedule), jnp.ones(2), [jnp.ones(2)])
+    assert new.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "int8"])
+def test_a_matrix_product_in_a_branch_stays_there(emulated, dtype):
+    def fn(x, matrix):
+        return lax.cond(jnp.sum(x) > 1e9, lambda: matrix @ matrix, lambda: matrix)
+
+    check(emulated, fn, jnp.ones(3), jnp.ones((40, 40), dtype))
+    assert [note for note in emulated.not_fused if "cond" in note and "dot" not in note]
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        optax.cosine_onecycle_schedule(9, 0.1),
+        optax.piecewise_interpolate_schedule("linear", 0.1, {1: 0.5, 5: 3.0}),
+        optax.exponential_decay(0.1, 2, 0.5, staircase=True),
+        lambda count: jnp.array([0.1, 0.2, 0.3])[count],
+    ],
+)
+def test_a_schedules_table_does_not_keep_a_guard_off_the_kernels(emulated, schedule):
+    params, gradients = ref.problem([(2000,)])
+    tx = optax.apply_if_finite(optax.adamw(schedule), 3)
+    got = emulated.train(jaxfused.fuse(tx), params, gradients)
+    ref.assert_close(got, ref.with_optax(tx, params, gradients))
+    assert [x.in_place for x in emulated.launches if x.elements == 2000] == [0, 3]
+
+
+def test_a_stack_of_bfloat16_scalars_is_not_summed_one_by_one(emulated):
+    def fn(x):
+        return lax.reduce_sum(jnp.stack([jnp.max(x)] * 600), (0,))
+
+    check(emulated, fn, jnp.ones(3, "bfloat16"))
 
 
 def test_an_optimizer_in_a_cond_that_stays_says_why_it_misses(emulated):

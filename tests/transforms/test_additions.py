@@ -141,6 +141,14 @@ def test_a_complex_trace_is_dampened_from_the_second_step():
     ref.assert_close(new, numpy_sgd(np.zeros(3), np.array(gradients), 0.5, 0.5))
 
 
+def test_dampening_keeps_the_derivative_where_the_trace_is_zero():
+    def after_two_steps(grads):
+        tx = jaxfused.sgd(1.0, 0.5, dampening=0.25)
+        return ref.with_optax(tx, jnp.zeros(2), [grads, grads])[0].sum()
+
+    assert jax.grad(after_two_steps)(jnp.array([0.0, 2])).tolist() == [-1 - 0.5 - 0.75] * 2
+
+
 def test_the_mask_spares_a_leaf_both_kinds_of_decay(backend):
     params, gradients = ref.problem([(5,), (6,)])
     options = {"l2": 0.3, "weight_decay": 0.2}

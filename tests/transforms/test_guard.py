@@ -133,6 +133,31 @@ def test_the_scale_never_reaches_zero_or_infinity(backend, grad, bound):
     assert (new.tolist(), state.loss_scale) == ([1, 1], bound)
 
 
+@pytest.mark.parametrize("loss_scale", [None, 2])
+def test_frozen_leaves_stay_and_are_only_measured(kernels, loss_scale):
+    def labels(tree):
+        return jax.tree.map(lambda x: x.dtype.name, tree)
+
+    params = [jnp.ones(90, "bfloat16"), jnp.ones(5, "float32")]
+    parts = {"bfloat16": jaxfused.set_to_zero(), "float32": jaxfused.sgd(0.5)}
+    inner = optax.partition(parts, labels(params) if loss_scale else labels)
+    new, _ = kernels.train(guard(kernels, inner, loss_scale=loss_scale), params, [params])
+    assert [set(x.tolist()) for x in new] == [{1}, {1 - 0.5 / (loss_scale or 1)}]
+    assert [x.elements for x in kernels.launches if x.writes] == [5]
+
+
+def test_without_a_scale_the_inner_optimizer_has_its_own_numbers(standard_promotion):
+    params, gradients = ref.problem([(9,)], "bfloat16")
+    new, state = ref.with_optax(jaxfused.skip_nonfinite(optax.novograd(0.1)), params, gradients)
+    expected = ref.with_optax(optax.novograd(0.1), params, gradients)
+    ref.assert_close((new, state.inner_state), expected)
+
+
+def test_float64_gradients_are_unscaled_in_float64(x64):
+    tx, grads = jaxfused.skip_nonfinite(optax.sgd(1.0), loss_scale=1000), jnp.full(2, 1000.0)
+    np.testing.assert_allclose(tx.update(grads, tx.init(grads))[0], -1, rtol=1e-15)
+
+
 def test_a_fixed_scale_is_the_one_given_not_a_restored_one():
     old, new = (jaxfused.skip_nonfinite(optax.sgd(1.0), loss_scale=s) for s in (DynamicScale(), 4))
     updates, state = new.update(jnp.ones(2), old.init(jnp.ones(2)))

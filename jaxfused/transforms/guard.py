@@ -173,12 +173,11 @@ def skip_nonfinite(
         finite = jnp.isfinite(norm)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         updates = _rounded(updates, params) if widens else updates
+        updates = jax.tree.map(functools.partial(_update_or_zero, finite), updates)
         streak = jnp.where(finite, optax.safe_increment(state.finite_streak), 0)
         if dynamic:
             scale, streak = _adapt(loss_scale, scale, finite, streak)
-        return jax.tree.map(
-            functools.partial(_update_or_zero, finite), updates
-        ), SkipNonfiniteState(
+        return updates, SkipNonfiniteState(
             grad_norm=precision.typed_like(norm / shift, state.grad_norm),
             finite=finite,
             skipped=jnp.where(finite, state.skipped, optax.safe_increment(state.skipped)),

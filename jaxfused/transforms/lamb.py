@@ -20,7 +20,7 @@ def _rescale(update: jax.Array, param: jax.Array, limit: Any) -> jax.Array:
     factors = [u_shift, inverse, p_norm, 1 / p_shift]
     factors = [jnp.where(either_zero, 1, factor) for factor in factors]
     if limit is not None:
-        limit = limit.astype(p_norm.dtype)
+        limit = jnp.asarray(limit).astype(p_norm.dtype)
         over = ~either_zero & (p_norm * inverse * (u_shift / p_shift) > limit)
         factors = [jnp.where(over, x, f) for x, f in zip((1, 1, 1, limit), factors, strict=True)]
     return norms.scaled(update, factors)

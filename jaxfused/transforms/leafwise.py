@@ -31,7 +31,9 @@ def _update_leaf(
     coefficients: Any,
     count: jax.Array | None,
 ) -> tuple[jax.Array, list[jax.Array]]:
-    dtype = precision.arithmetic_dtype(*map(precision.dtype_of, (grad, *olds)))
+    # Under `disable_jit`, Python numbers come in as they are.
+    grad, olds, coefficients = jax.tree.map(jnp.asarray, (grad, olds, coefficients))
+    dtype = precision.arithmetic_dtype(*(x.dtype for x in (grad, *olds)))
     arrays = [x.astype(dtype) for x in (grad, *olds)]
     coefficients = jax.tree.map(lambda c: c if c.dtype == bool else c.astype(dtype), coefficients)
     update, *news = rule(*arrays, coefficients, *options)

@@ -33,7 +33,7 @@ Measure = Callable[[Sequence[Any]], tuple[jax.Array, jax.Array]]
 def _three_sums(leaf: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     if jnp.iscomplexobj(leaf):
         return jax.tree.map(lax.add, _three_sums(leaf.real, dtype), _three_sums(leaf.imag, dtype))
-    x, limits = leaf.astype(dtype), _RANGES[dtype]
+    x, limits = jnp.asarray(leaf).astype(dtype), _RANGES[dtype]
     # Not `(x * s) ** 2`: on a single element XLA turns that into `x**2 * s**2`, which overflows.
     scaled = (jnp.abs(x * s) * (jnp.abs(x) * s) for s in (limits.shrink, limits.grow))
     return [jnp.sum(squares) for squares in (x * x, *scaled)]

@@ -149,6 +149,16 @@ def test_dampening_keeps_the_derivative_where_the_trace_is_zero():
     assert jax.grad(after_two_steps)(jnp.array([0.0, 2])).tolist() == [-1 - 0.5 - 0.75] * 2
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_python_numbers_work_under_disable_jit_and_the_guard(case):
+    name, options, formula, *_ = CASES[case]
+    params, gradients = [1.0, np.ones(2, "float32")], [[0.5, np.full(2, -2, "float32")]] * 2
+    with jax.disable_jit():
+        tx = jaxfused.skip_nonfinite(getattr(jaxfused, name)(0.1, **options))
+        new, _ = ref.with_optax(tx, params, gradients)
+    ref.assert_close(new, by_formula(formula, params, gradients, **options))
+
+
 def test_the_mask_spares_a_leaf_both_kinds_of_decay(backend):
     params, gradients = ref.problem([(5,), (6,)])
     options = {"l2": 0.3, "weight_decay": 0.2}

@@ -147,6 +147,14 @@ def test_leaves_that_cannot_be_trained_stay(kernels, variant):
 
 
 @each
+def test_disable_jit_has_the_same_numbers(variant):
+    params, gradients = ref.problem([(3,)], steps=2)
+    with jax.disable_jit():
+        got = ref.with_optax(make(variant), params, gradients)
+    ref.assert_close(got, ref.with_optax(make(variant, optax), params, gradients), 1e-4)
+
+
+@each
 def test_a_tree_with_no_leaves(variant):
     tx = make(variant)
     assert jax.jit(optax_step(tx))({}, tx.init({}), {})[0] == {}

@@ -65,7 +65,8 @@ def test_a_skipped_step_keeps_every_bit_again_and_again(backend, standard_promot
     state = tx.init(params)
     step = backend.compile(optax_step(tx), params, state, good)
     params, state = step(params, state, good)
-    params["leaf0001"] = jnp.array([-0.0, 0.0, -np.inf], dtype)
+    tiny = jnp.finfo(dtype).smallest_subnormal if "gpu" in backend.name else 0  # A CPU flushes it.
+    params["leaf0001"] = jnp.asarray(np.array([-0.0, tiny, -np.inf], jnp.dtype(dtype)))
     new, new_state = params, state
     for i in range(12):
         name, bad = f"leaf000{i % 3}", (np.nan, np.inf, -np.inf, np.nan)[i % 4]

@@ -41,11 +41,9 @@ def _miss(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None
         return route.miss
     if route.updates and not route.pruned:
         return routes.NOT_PRUNED
+    used = routes.CONTROL_FLOW if route.in_cond else routes.UPDATES_USED
     for cause, avals in (
-        (
-            routes.CONTROL_FLOW if route.in_cond else routes.UPDATES_USED,
-            jaxpr.out_avals[: route.updates],
-        ),
+        (used, jaxpr.out_avals[: route.updates]),
         (routes.OLD_OR_NEW, lowering.selected_against_operands(ctx) if route.elements else []),
     ):
         if sum(aval.size for aval in avals if aval.size > 1) > _EXTRA_PASS_SHARE * route.elements:

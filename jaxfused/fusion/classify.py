@@ -19,7 +19,6 @@ REDUCTIONS = {
 }
 _FOLDS = {"add": "add", "max": "max", "min": "min", "and": "min", "or": "max"}
 
-
 _NO_SUCH_OPERATION = "not one of the kernels' elementwise operations or whole-leaf reductions"
 _REASONS = {
     "jaxfused": "it asked for implementation='xla'",

@@ -1,57 +1,21 @@
 """Runs a plan: its launches on an executor, and the rest as ordinary JAX."""
 
 import collections
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxfused.fusion import subtotals
 from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Kind, Node, Value, before
 from jaxfused.fusion.plan import Launch, Plan
-from jaxfused.pallas import ops, tiling
-from jaxfused.pallas.spec import Accumulator, Executor, carrier
+from jaxfused.pallas import ops
+from jaxfused.pallas.spec import Executor
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _MAX_DEPTH = 64  # Of the scalar work that is done for all leaves at once.
-
-
-class _Subtotal(NamedTuple):
-    """One launch's share of a reduction: `row[run]`."""
-
-    row: jax.Array
-    run: int
-
-
-def _subtotals(
-    launch: Launch, accumulator: Accumulator, numbers: Sequence[int], partials: jax.Array
-) -> Iterator[tuple[Node, _Subtotal]]:
-    """Folds the blocks of each run of leaves that belong to the same reductions."""
-    owners = list(zip(*(launch.reductions[i] for i in numbers), strict=True))
-    starts = [i for i, owner in enumerate(owners) if i == 0 or owner != owners[i - 1]]
-    blocks = partials[:, None]
-    if len(starts) > 1:
-        # With a mask, since a scatter-add on a GPU adds in whatever order its threads arrive.
-        firsts = tiling.first_blocks(launch.sizes, tiling.choose(launch.program))
-        edges = np.array([[firsts[i]] for i in (*starts, -1)], np.int32)
-        block = jnp.arange(firsts[-1], dtype=jnp.int32)[None]
-        inside = (block >= edges[:-1]) & (block < edges[1:])
-        blocks = jnp.where(inside[None], blocks, ops.identity(accumulator))
-    totals = ops.FOLDS[accumulator.fold].along(blocks, 2).astype(accumulator.dtype)
-    for i, row in enumerate(totals):
-        for run, start in enumerate(starts):
-            yield owners[start][i], _Subtotal(row, run)
-
-
-def _gather(subtotals: Sequence[_Subtotal]) -> jax.Array:
-    rows = {id(s.row): s.row for s in subtotals}
-    offsets = dict(zip(rows, np.cumsum([0, *map(len, rows.values())]), strict=False))
-    indices = [offsets[id(s.row)] + s.run for s in subtotals]
-    joined = jnp.concatenate(list(rows.values()))
-    return joined if indices == list(range(len(joined))) else joined[np.array(indices, np.int32)]
 
 
 def _bind(node: Node, inputs: Sequence[Any]) -> list[Any]:
@@ -59,12 +23,6 @@ def _bind(node: Node, inputs: Sequence[Any]) -> list[Any]:
     with node.eqn.ctx.manager:
         result = primitive.bind(*inputs, **primitive.get_bind_params(node.eqn.params))
     return result if primitive.multiple_results else [result]
-
-
-def _finish(node: Node, subtotals: Sequence[Any], scalars: Sequence[Any]) -> jax.Array:
-    dtype = node.outputs[0].dtype
-    terms = [*subtotals, *(jnp.asarray(x, dtype).astype(carrier(dtype)) for x in scalars)]
-    return functools.reduce(ops.FOLDS[fold_of(node)].pair, terms).astype(dtype)
 
 
 def _scalars(node: Node) -> list[Value]:
@@ -75,7 +33,7 @@ class _Run:
     def __init__(self, env: dict[Value, Any], executor: Executor) -> None:
         self._env = env
         self._executor = executor
-        self._subtotals: dict[Node, list[_Subtotal]] = collections.defaultdict(list)
+        self._subtotals: dict[Node, list[subtotals.Subtotal]] = collections.defaultdict(list)
         self._vectors: dict[tuple[Value, ...], jax.Array] = {}
         self._overwritten: set[Value] = set()
 
@@ -97,8 +55,8 @@ class _Run:
 
     def node(self, node: Node) -> None:
         if node.kind is Kind.REDUCE:
-            subtotals = [row[run] for row, run in self._subtotals[node]]
-            results = [_finish(node, subtotals, list(map(self.read, _scalars(node))))]
+            shares = [row[run] for row, run in self._subtotals[node]]
+            results = [subtotals.finish(node, shares, list(map(self.read, _scalars(node))))]
         else:
             results = _bind(node, list(map(self.read, node.inputs)))
         self._env.update(zip(node.outputs, results, strict=True))
@@ -131,8 +89,8 @@ class _Run:
         nodes = [v.node for v in column if v.node]
         inputs = [self._vector(c, depth + 1) for c in zip(*map(_scalars, nodes), strict=True)]
         if nodes[0].kind is Kind.REDUCE:
-            subtotals = zip(*(self._subtotals[node] for node in nodes), strict=True)
-            return _finish(nodes[0], list(map(_gather, subtotals)), inputs)
+            columns = zip(*(self._subtotals[node] for node in nodes), strict=True)
+            return subtotals.finish(nodes[0], list(map(subtotals.gather, columns)), inputs)
         return _bind(nodes[0], inputs)[0]
 
     def launch(self, launch: Launch) -> None:
@@ -148,7 +106,7 @@ class _Run:
             if store.overwrites is not None:
                 self._overwritten.update(launch.arrays[store.overwrites])
         for rows, array in zip(program.partials_rows.items(), partials, strict=True):
-            for owner, subtotal in _subtotals(launch, *rows, array):
+            for owner, subtotal in subtotals.of_launch(launch, *rows, array):
                 self._subtotals[owner].append(subtotal)
 
 

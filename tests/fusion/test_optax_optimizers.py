@@ -11,6 +11,7 @@ import pytest
 
 import jaxfused
 from tests.support import references as ref
+from tests.support.optimizers import matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -91,10 +92,6 @@ def test_each_has_optaxs_numbers_and_the_route_that_the_table_gives(kernels, nam
         moved = sum(launch.bytes_moved for launch in kernels.launches)
         assert moved == TABLE[name] * optax.tree.size(params)
         assert all(launch.in_place == len(launch.writes) for launch in kernels.launches)
-
-
-def matrices(tree):
-    return jax.tree.map(lambda x: x.ndim > 1, tree)
 
 
 def by_hand(library, rate, max_norm, decay):

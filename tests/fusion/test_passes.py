@@ -15,20 +15,13 @@ from jax import lax
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import Backend, kernel_aliases, lower_for_cuda, optax_step
+from tests.support.fusing import check
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 def leaves(*shapes, **options):
     return list(ref.draw(shapes, **options).values())
-
-
-def check(kernels, fn, *args, **options):
-    """With the planner's own choice of what to launch."""
-    expected = jax.jit(fn)(*args)
-    got = kernels.run(jaxfused.fuse_fn(fn), *args, **options)
-    ref.assert_close(got, expected)
-    assert ref.types(got) == ref.types(expected)
 
 
 def bytes_moved(kernels):

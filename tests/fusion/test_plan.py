@@ -1,5 +1,7 @@
 """The planner on random trees and chains, and on functions that probe each of its passes."""
 
+import functools
+
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -10,6 +12,7 @@ import pytest
 
 import jaxfused
 from jaxfused.fusion import plan
+from tests.support import fusing
 from tests.support import references as ref
 from tests.support.backends import optax_step
 from tests.support.optimizers import clip_adamw
@@ -82,11 +85,7 @@ def test_a_buffer_is_overwritten_only_by_its_last_reader(shapes, names, dtype, r
     assert gone.isdisjoint(v for i, v in enumerate(made.graph.inputs) if i not in free)
 
 
-def check(kernels, fn, *args, **options):
-    got = kernels.run(jaxfused.fuse_fn(fn, implementation="pallas"), *args, **options)
-    expected = jax.jit(fn)(*args)
-    ref.assert_close(got, expected)
-    assert ref.types(got) == ref.types(expected)
+check = functools.partial(fusing.check, implementation="pallas")
 
 
 def test_lanes_past_a_leafs_end_stay_out_of_a_sum(kernels):

@@ -1,3 +1,4 @@
+import jax
 import optax
 
 import jaxfused
@@ -8,3 +9,7 @@ def clip_adamw(implementation=None, rate=0.1, **options):
         jaxfused.clip_by_global_norm(1.0, implementation=implementation),
         jaxfused.adamw(rate, implementation=implementation, **options),
     )
+
+
+def matrices(tree):
+    return jax.tree.map(lambda x: x.ndim > 1, tree)

@@ -7,13 +7,9 @@ import pytest
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
-from tests.support.optimizers import clip_adamw
+from tests.support.optimizers import clip_adamw, matrices
 
 SHAPES = [(), (0,), (1,), (3,), (127,), (1025,), (0, 4), (33, 7, 5)]
-
-
-def matrices(tree):
-    return jax.tree.map(lambda x: x.ndim > 1, tree)
 
 
 VARIANTS = {

@@ -13,13 +13,10 @@ import pytest
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
+from tests.support.optimizers import matrices
 
 SHAPES = [(), (0,), (1,), (3,), (127,), (1025,), (33, 7, 5)]
 SCHEDULE = optax.linear_schedule(0.1, 0.02, 3)
-
-
-def matrices(tree):
-    return jax.tree.map(lambda x: x.ndim > 1, tree)
 
 
 DECAY = {"learning_rate": SCHEDULE, "weight_decay": SCHEDULE, "mask": matrices}

@@ -30,7 +30,7 @@ check: lint test
 bench: $(READY)
 	$(VENV)/bin/python -m jaxfused.bench $(ARGS)
 
-$(READY): pyproject.toml
+$(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -q -e '.[$(EXTRAS)]' $(if $(JAX),'jax==$(JAX).*')
+	$(VENV)/bin/python -m pip install -q --no-compile -c constraints.txt -e '.[$(EXTRAS)]' $(if $(JAX),'jax==$(JAX).*')
 	touch $@

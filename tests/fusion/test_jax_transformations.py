@@ -1,4 +1,4 @@
-"""Eager calls, `vmap`, `grad` and meshes."""
+"""Eager calls, and JAX's transformations of a step."""
 
 import contextlib
 
@@ -7,22 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jaxfused
 from tests.support import references as ref
-from tests.support.backends import kernel_aliases, lower_for_cuda, optax_step
+from tests.support.backends import first_step, kernel_aliases, lower_for_cuda, optax_step
 from tests.support.optimizers import clip_adamw
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 PARAMS, (GRADS,) = ref.problem([(4, 6), (4, 300)], steps=1)
 WRAPS = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-
-
-def first_step(tx):
-    return lambda params, grads: optax_step(tx)(params, tx.init(params), grads)
 
 
 @pytest.fixture
@@ -148,63 +142,6 @@ def test_vmap_and_grad_warn_on_a_gpu_and_raise_if_forced(cause):
         lower("pallas")
 
 
-def mesh_of(kind, devices):
-    return jax.make_mesh((len(devices),), ("x",), (kind,), devices=devices)
-
-
-@pytest.mark.parametrize("mode", ["auto", "explicit", "in_shardings", "shard_map", "pmap"])
-def test_several_devices_take_xla_and_are_right(mode):
-    mesh = mesh_of(AxisType.Explicit if mode == "explicit" else AxisType.Auto, jax.devices("cpu"))
-    sharding = NamedSharding(mesh, P("x"))
-
-    def program(tx):
-        def step(params, grads):
-            return first_step(tx)(params, grads)[0]
-
-        if mode == "pmap":
-            return jax.pmap(step, backend="cpu")
-        if mode == "shard_map":
-            step = jax.shard_map(step, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
-        return jax.jit(step, **{"in_shardings": sharding} if mode == "in_shardings" else {})
-
-    args = jax.device_get((PARAMS, GRADS))
-    if mode not in ("in_shardings", "pmap"):
-        args = jax.device_put(args, sharding)
-    with jax.set_mesh(mesh) if mode == "explicit" else contextlib.nullcontext():
-        got, expected = (program(tx)(*args) for tx in (clip_adamw(), ref.optax_clip_adamw()))
-        ref.assert_close(got, expected)
-        assert [x.sharding for x in got.values()] == [x.sharding for x in expected.values()]
-        if mode != "pmap":
-            with pytest.warns(jaxfused.NotFusedWarning, match="several devices"):
-                assert kernel_aliases(lower_for_cuda(program(clip_adamw()), *args)) == []
-        with pytest.raises(ValueError, match="implementation='pallas'"):
-            program(clip_adamw("pallas"))(*args)
-
-
-def test_the_norm_is_right_where_each_device_has_one_huge_element():
-    sharding = NamedSharding(mesh_of(AxisType.Auto, jax.devices("cpu")), P("x"))
-    norm = jax.jit(jaxfused.global_norm)(jax.device_put(np.full(4, 1e30, "float32"), sharding))
-    np.testing.assert_allclose(norm, 2e30, rtol=1e-6)
-
-
-def test_an_auto_mesh_of_one_device_keeps_the_kernels(kernels):
-    mesh = mesh_of(AxisType.Auto, list(jnp.zeros(()).devices()))
-    expected = first_step(ref.optax_clip_adamw())(PARAMS, GRADS)
-    with jax.set_mesh(mesh):
-        args = jax.device_put((PARAMS, GRADS), NamedSharding(mesh, P("x")))
-        ref.assert_close(kernels.run(first_step(clip_adamw()), *args, launches=2), expected)
-
-
-def test_an_auto_mesh_of_one_device_lowers_for_cuda():
-    mesh, tx = mesh_of(AxisType.Auto, jax.devices("cpu")[:1]), clip_adamw()
-    with jax.set_mesh(mesh):
-        params = jax.device_put(PARAMS, NamedSharding(mesh, P("x")))
-        lowered = lower_for_cuda(
-            jax.jit(optax_step(tx), donate_argnums=(0, 1)), params, tx.init(params), params
-        )
-    assert kernel_aliases(lowered) == [0, 6]
-
-
 def test_symbolic_shapes_and_several_platforms_take_xla():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32")
     step = jax.jit(lambda *args: first_step(clip_adamw())(*args)[0])
@@ -232,3 +169,77 @@ def test_an_eager_schedule_may_need_its_counts_value(emulated, schedule):
     with pytest.warns(jaxfused.NotFusedWarning, match="cannot be traced"):
         got = first_step(jaxfused.adam(schedule))(PARAMS, GRADS)
     ref.assert_close(got, first_step(optax.adam(schedule))(PARAMS, GRADS))
+
+
+def steps(tx, body=lambda f: f):
+    """Three steps in a `scan`, each with gradients that depend on the parameters."""
+
+    def run(params, grads):
+        @body
+        def advance(carry):
+            return optax_step(tx)(*carry, optax.tree.add(grads, carry[0]))
+
+        return jax.lax.scan(lambda c, _: (advance(c), None), (params, tx.init(params)), length=3)[0]
+
+    return run
+
+
+def in_cond(advance):
+    return lambda carry: jax.lax.cond(
+        optax.tree.get(carry[1], "count") < 2, advance, lambda carry: carry, carry
+    )
+
+
+def over_seeds(tx):
+    """Only one member's gradients are long enough to be clipped."""
+
+    def member(key, scale, params):
+        params = optax.tree.scale(scale, optax.tree.random_like(key, params))
+        return steps(tx)(params, params)
+
+    keys, scales = jax.random.split(jax.random.key(0)), jnp.array([1e-3, 1.0])
+    return lambda params, _: jax.vmap(member, (0, 0, None))(keys, scales, params)
+
+
+def meta_gradient(tx, body=lambda f: f):
+    return jax.value_and_grad(lambda *args: optax.tree.norm(steps(tx, body)(*args)[0]), 1)
+
+
+# Each makes a function of parameters and gradients, and has the cause of its miss.
+TRANSFORMED = {
+    "scan": (steps, None),
+    "cond": (lambda tx: steps(tx, in_cond), None),
+    "remat": (lambda tx: steps(tx, jax.checkpoint), None),
+    "vmap of scan": (over_seeds, "`vmap`"),
+    "vmap of cond": (lambda tx: jax.vmap(steps(tx, in_cond)), "`vmap`"),
+    "jvp": (lambda tx: lambda *args: jax.jvp(steps(tx), args, args)[1][0], "differentiation"),
+    "grad of scan": (meta_gradient, "differentiation"),
+    "grad of remat": (lambda tx: meta_gradient(tx, jax.checkpoint), "differentiation"),
+}
+
+
+@pytest.mark.parametrize("transform, cause", TRANSFORMED.values(), ids=TRANSFORMED)
+def test_a_transformed_run_is_right_and_explain_names_its_route(kernels, transform, cause):
+    ours, theirs = (transform(x(eps_root=1e-4)) for x in (clip_adamw, ref.optax_clip_adamw))
+    plan = jaxfused.explain(jax.jit(ours), PARAMS, GRADS)
+    assert [x.in_place for x in plan.launches] == ([] if cause else [0, 3])
+    assert [cause in note for note in plan.not_fused] == ([True] if cause else [])
+    expect = pytest.warns(jaxfused.NotFusedWarning, match=cause)
+    with expect if cause else contextlib.nullcontext():
+        got = kernels.run(ours, PARAMS, GRADS, launches=len(plan.launches))
+    ref.assert_close(got, jax.jit(theirs)(PARAMS, GRADS), 1e-4)
+
+
+def test_eval_shape_of_init_and_update_gives_optaxs_types():
+    def types(tx):
+        params = jax.eval_shape(lambda: PARAMS)
+        state = jax.eval_shape(tx.init, params)
+        return state, jax.eval_shape(tx.update, params, state, params)
+
+    assert types(clip_adamw()) == types(ref.optax_clip_adamw())
+
+
+def test_a_step_is_exported_for_cuda_with_its_kernels():
+    step = jax.jit(lambda *args: first_step(clip_adamw())(*args)[0])
+    exported = jax.export.export(step, platforms=("cuda",))(PARAMS, GRADS)
+    assert exported.mlir_module().count("custom_call @mosaic_gpu") == 2

@@ -62,6 +62,10 @@ def optax_step(tx):
     return step
 
 
+def first_step(tx):
+    return lambda params, grads: optax_step(tx)(params, tx.init(params), grads)
+
+
 def lower_for_cuda(jitted, *args):
     return jitted.trace(*args).lower(lowering_platforms=("cuda",))
 

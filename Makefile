@@ -8,7 +8,7 @@ EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 READY := $(VENV)/.ready-$(CUDA)$(JAX)
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 
-.PHONY: demo test test-routes lint check bench
+.PHONY: demo test test-routes test-optax lint check bench
 
 demo: $(READY)
 	$(VENV)/bin/python examples/train_gpt.py $(ARGS)
@@ -19,6 +19,9 @@ test: $(READY)
 # What depends on JAX's internals. For one version: make test-routes JAX=0.12 VENV=.venv-0.12
 test-routes: $(READY)
 	$(VENV)/bin/python -m pytest -q -n $(WORKERS) tests/fusion tests/pallas -k 'not random' $(ARGS)
+
+test-optax: $(READY)
+	$(VENV)/bin/python -m tests.optax_suite -q -n $(WORKERS) $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import functools
 import os
 import pathlib
 import re
@@ -18,7 +19,8 @@ import jaxfused
 from jaxfused.fusion.route import emulate_kernels
 
 PACKAGE = pathlib.Path(optax.__file__).parent
-NAMES = [name for name in jaxfused.__all__ if hasattr(optax, name)]
+OURS = {name: getattr(jaxfused, name) for name in jaxfused.__all__ if hasattr(optax, name)}
+OURS |= {f"n{name}": functools.partial(OURS[name], nesterov=True) for name in ("adam", "adamw")}
 
 # The cases that must fail, as patterns for their descriptions, and why.
 DIFFERENCES = {
@@ -33,15 +35,17 @@ DIFFERENCES = {
 
 def modules():
     """optax's test files that mention one of our names, as an attribute or a string."""
-    mention = re.compile(rf"""[.'"]({"|".join(NAMES)})\b""")
+    mention = re.compile(rf"""[.'"]({"|".join(OURS)})\b""")
     return [str(x) for x in sorted(PACKAGE.rglob("*_test.py")) if mention.search(x.read_text())]
 
 
 def pytest_configure():
+    if optax.__version__ == "0.2.8":  # Some need scikit-learn, and some fail with optax itself.
+        raise pytest.UsageError("optax's tests need optax 0.2.9 or later.")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     # The tests reach the functions through optax's private modules as well.
-    originals = [(getattr(optax, name), getattr(jaxfused, name)) for name in NAMES]
+    originals = [(getattr(optax, name), ours) for name, ours in OURS.items()]
     for module in [x for name, x in sys.modules.items() if name.split(".")[0] == "optax"]:
         for name, value in list(vars(module).items()):
             for theirs, ours in originals:
@@ -56,7 +60,7 @@ def description(item):
 
 def is_for_another_optimizer(item):
     named = re.search(r"\bopt_name='(\w+)'", description(item))
-    return named is not None and named[1] not in (*NAMES, "sgd_mom")
+    return named is not None and named[1] not in (*OURS, "sgd_mom")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -71,8 +71,10 @@ def test_these_miss_them_and_name_a_cure_that_works(kernels, make):
     with pytest.warns(jaxfused.NotFusedWarning, match="`jaxfused.fuse`") as caught:
         got = ref.with_optax(tx, params, gradients)
     assert len(caught) == 1
-    ref.assert_close(got, ref.with_optax(make(optax), params, gradients))
+    expected = ref.with_optax(make(optax), params, gradients)
+    ref.assert_close(got, expected)
     assert any("`jaxfused.fuse`" in note for note in jaxfused.explain(tx, params).not_fused)
+    ref.assert_close(ref.with_optax(jaxfused.fuse(tx), params, gradients), expected)
     cured = jaxfused.explain(jaxfused.fuse(tx), params)
     assert updates_in_place(cured.launches) and not cured.not_fused
 

@@ -189,7 +189,8 @@ def test_several_devices_take_xla_and_are_right(mode):
 
     def program(tx):
         def step(params, grads):
-            return first_step(tx)(params, grads)[0]
+            params, state = first_step(tx)(params, grads)
+            return params, optax.tree.get(state, "mu")  # Unlike the first step, it shows the clip.
 
         if mode == "pmap":
             return jax.pmap(step, backend="cpu")
@@ -203,7 +204,8 @@ def test_several_devices_take_xla_and_are_right(mode):
     with jax.set_mesh(mesh) if mode == "explicit" else contextlib.nullcontext():
         got, expected = (program(tx)(*args) for tx in (clip_adamw(), ref.optax_clip_adamw()))
         ref.assert_close(got, expected)
-        assert [x.sharding for x in got.values()] == [x.sharding for x in expected.values()]
+        for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+            assert x.sharding == y.sharding
         if mode != "pmap":
             with pytest.warns(jaxfused.NotFusedWarning, match="several devices"):
                 assert kernel_aliases(lower_for_cuda(program(clip_adamw()), *args)) == []

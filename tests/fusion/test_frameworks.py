@@ -13,6 +13,7 @@ from flax.training.train_state import TrainState
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import kernel_aliases, lower_for_cuda
+from tests.support.optimizers import matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -20,9 +21,6 @@ X = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
 
 
 def optimizer(library):
-    def matrices(tree):
-        return jax.tree.map(lambda x: x.ndim > 1, tree)
-
     rate = optax.cosine_decay_schedule(0.01, 10)
     return optax.chain(
         library.clip_by_global_norm(0.1),
@@ -145,7 +143,7 @@ def test_tied_weights_are_explained():
 
 def test_a_mask_may_be_a_callable_module_of_booleans():
     layer = eqx.nn.Linear(2, 2, key=jax.random.key(0))
-    mask, zeros = jax.tree.map(lambda x: x.ndim > 1, layer), optax.tree.zeros_like(layer)
+    mask, zeros = matrices(layer), optax.tree.zeros_like(layer)
     tx = jaxfused.adamw(0.5, weight_decay=1.0, mask=mask)
     new, _ = jaxfused.step(tx, zeros, tx.init(layer), layer)
     ref.assert_same_bits((new.weight, new.bias), (layer.weight / 2, layer.bias))

@@ -96,7 +96,7 @@ class _Run:
     def launch(self, launch: Launch) -> None:
         program = launch.program
         scalars = [
-            [self._vector(tuple(column)) if len(column) > 1 else self.read(column[0])]
+            self._vector(tuple(column)) if len(column) > 1 else self.read(column[0])
             for column in launch.scalars
         ]
         arrays = [list(map(self.read, column)) for column in launch.arrays]

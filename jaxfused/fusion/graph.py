@@ -27,9 +27,7 @@ class Kind(enum.Enum):
     XLA = enum.auto()  # Stays ordinary JAX.
     MAP = enum.auto()  # Elementwise over an array.
     REDUCE = enum.auto()  # Folds every element of its inputs, arrays and scalars alike, into one.
-    BESIDE_XLA = (
-        enum.auto()
-    )  # A kernel could do it, but XLA does it in a pass that it makes anyway.
+    BESIDE_XLA = enum.auto()  # A kernel could do it, but XLA passes over its arrays anyway.
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -10,13 +10,13 @@ from jax.interpreters import mlir
 from jaxfused.fusion import report
 from jaxfused.fusion.internals import lowering
 from jaxfused.pallas import emulation, tiling
-from jaxfused.pallas.spec import Columns, Program, Results
+from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 
 launch_p = core.Primitive("jaxfused_launch")
 launch_p.multiple_results = True
 
 
-def run(program: Program, scalars: Columns, arrays: Columns, *, emulate: bool) -> Results:
+def run(program: Program, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
     """See `pallas.spec.Executor`."""
     operands, tree = jax.tree.flatten((scalars, arrays))
     results = iter(launch_p.bind(*operands, program=program, tree=tree, emulate=emulate))

@@ -12,6 +12,7 @@ from jax import lax
 from jaxfused.fusion import classify, conditionals
 from jaxfused.fusion.graph import Builder, Rewrite, Value, before
 from jaxfused.pallas import ops
+from jaxfused.pallas.spec import carrier
 
 _PAIRS: dict[str, Callable[..., jax.Array]] = {
     "add": lax.add,
@@ -72,7 +73,7 @@ def _reduce(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | No
 
 @functools.cache
 def _sum_of_products(dtype: np.dtype) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    wide = np.float64 if dtype == np.float64 else np.float32
+    wide = carrier(dtype)
     return lambda x, y: jnp.sum(x.astype(wide) * y.astype(wide)).astype(dtype)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxfused.pallas import ops, tiling
 from jaxfused.pallas.scalars import pack, unpack
-from jaxfused.pallas.spec import Accumulator, Columns, Program, Results
+from jaxfused.pallas.spec import Accumulator, Columns, Program, Results, Scalars
 
 
 def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Array:
@@ -16,7 +16,7 @@ def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Arra
     return ops.FOLDS[accumulator.fold].along(padded.reshape(-1, block), 1).astype(term.dtype)
 
 
-def run(program: Program, scalars: Columns, arrays: Columns) -> Results:
+def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
     """See `spec.Executor`."""
     tables, block = pack(program, scalars), tiling.choose(program).block
     stored, partials = [], []

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused.pallas import memory, ops
 from jaxfused.pallas.scalars import pack, unpack
-from jaxfused.pallas.spec import Columns, Program, Results
+from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
 
 # A thread keeps only what it read from elements that it alone writes, so it needs no barrier.
@@ -69,7 +69,7 @@ def _run_block(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _launch(program: Program, tiling: Tiling, scalars: Columns, arrays: Columns) -> Results:
+def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns) -> Results:
     blocks = first_blocks([x.size for x in arrays[0]], tiling)[-1]
     overwritten = [s.overwrites for s in program.stores if s.overwrites is not None]
     refs = {i: [jax.new_ref(x) for x in arrays[i]] for i in overwritten}
@@ -107,6 +107,6 @@ def _launch(program: Program, tiling: Tiling, scalars: Columns, arrays: Columns)
     return stored, partials
 
 
-def run(program: Program, scalars: Columns, arrays: Columns) -> Results:
+def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
     """See `spec.Executor`."""
     return _launch(program, choose(program), scalars, arrays)

@@ -31,7 +31,7 @@ def gpus() -> list[Any]:
 def try_launch(run: Executor, device: Any) -> str | None:
     """Why `run` cannot be trusted on `device`, or None if it gave the right answer."""
     roots = [np.arange(size, dtype=np.float32) % 50 for size in (3, 9001)]
-    factors = [np.float32(4), np.float32(9)]
+    factors = np.array([4, 9], np.float32)
     operands = [factors], [[x + 1 for x in roots], [x * x for x in roots]]
     try:
         launch = jax.jit(functools.partial(run, _PROGRAM))

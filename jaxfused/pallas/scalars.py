@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfused.pallas.spec import Columns, Program, carrier
+from jaxfused.pallas.spec import Program, Scalars, carrier
 
 
-def pack(program: Program, scalars: Columns) -> dict[str, jax.Array]:
+def pack(program: Program, scalars: Scalars) -> dict[str, jax.Array]:
     """The tables, by the name of their dtype."""
     entries: dict[str, list[jax.Array]] = {}
     passed = (scalar for scalar in program.scalars if scalar.constant is None)
     for scalar, values in zip(passed, scalars, strict=True):
         dtype = carrier(scalar.dtype)
-        entries.setdefault(dtype.name, []).extend(x.reshape(-1).astype(dtype) for x in values)
+        entries.setdefault(dtype.name, []).append(values.reshape(-1).astype(dtype))
     return {name: jnp.concatenate(table) for name, table in entries.items()}
 
 

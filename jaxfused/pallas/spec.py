@@ -87,6 +87,7 @@ class Program:
         return sum(dtype.itemsize for dtype in self.arrays + self.stored_dtypes)
 
 
+Scalars = Sequence[jax.Array]
 Columns = Sequence[Sequence[jax.Array]]
 Results = tuple[list[list[jax.Array]], list[jax.Array]]
 
@@ -95,9 +96,9 @@ class Executor(Protocol):
     """Runs a program over leaves.
 
     `arrays[i][leaf]` is array operand i. `scalars[i]` belongs to the i-th scalar that is not a
-    constant; its arrays together hold one value, or one for each leaf. The results are
+    constant, and holds one value, or one for each leaf. The results are
     `stored[i][leaf]`, and `partials[i][row, block]` for each entry of `program.partials_rows`,
     over the blocks of `tiling.first_blocks`.
     """
 
-    def __call__(self, program: Program, scalars: Columns, arrays: Columns) -> Results: ...
+    def __call__(self, program: Program, scalars: Scalars, arrays: Columns) -> Results: ...

@@ -40,22 +40,16 @@ def _coefficients(settings: Settings, count: jax.Array) -> dict[str, Any]:
     """One step's scalars, with the bias corrections folded into factors."""
     c = leafwise.rates(b1=settings.b1, b2=settings.b2)
     c["eps"], c["eps_root"] = map(hyperparameters.widen, (settings.eps, settings.eps_root))
-    c["mu_factor"], c["nu_factor"] = correction(c["b1"], count), correction(c["b2"], count)
+    b1, b2 = c["b1"].decay, c["b2"].decay
+    c["mu_factor"], c["nu_factor"] = correction(b1, count), correction(b2, count)
     if settings.nesterov:
-        c["grad_factor"] = c["one_minus_b1"] * c["mu_factor"]
-        c["mu_factor"] = c["b1"] * correction(c["b1"], optax.safe_increment(count))
+        c["grad_factor"] = c["b1"].rest * c["mu_factor"]
+        c["mu_factor"] = b1 * correction(b1, optax.safe_increment(count))
     return c
 
 
-def _averages(g: jax.Array, mu: jax.Array, nu: jax.Array, c: Any) -> tuple[jax.Array, jax.Array]:
-    return (
-        c["one_minus_b1"] * g + c["b1"] * mu,
-        c["one_minus_b2"] * leafwise.square(g) + c["b2"] * nu,
-    )
-
-
 def _adam(g: jax.Array, mu: jax.Array, nu: jax.Array, c: Any) -> tuple[jax.Array, ...]:
-    mu, nu = _averages(g, mu, nu, c)
+    mu, nu = c["b1"].average(g, mu), c["b2"].average(leafwise.square(g), nu)
     mu_hat = c["mu_factor"] * mu
     if "grad_factor" in c:
         mu_hat += c["grad_factor"] * g
@@ -65,7 +59,7 @@ def _adam(g: jax.Array, mu: jax.Array, nu: jax.Array, c: Any) -> tuple[jax.Array
 def _amsgrad(
     g: jax.Array, mu: jax.Array, nu: jax.Array, nu_max: jax.Array, c: Any
 ) -> tuple[jax.Array, ...]:
-    mu, nu = _averages(g, mu, nu, c)
+    mu, nu = c["b1"].average(g, mu), c["b2"].average(leafwise.square(g), nu)
     nu_max = jnp.maximum(nu_max, c["nu_factor"] * nu)
     return c["mu_factor"] * mu / (jnp.sqrt(nu_max + c["eps_root"]) + c["eps"]), mu, nu, nu_max
 

@@ -21,10 +21,9 @@ def _adan(
     g: jax.Array, m: jax.Array, v: jax.Array, n: jax.Array, last: jax.Array, c: Any
 ) -> tuple[jax.Array, ...]:
     change = jnp.where(c["first"], 0, g - last)
-    m = c["one_minus_b1"] * g + c["b1"] * m
-    v = c["one_minus_b2"] * change + c["b2"] * v
-    n = c["one_minus_b3"] * leafwise.square(g + c["one_minus_b2"] * change) + c["b3"] * n
-    direction = c["b1_factor"] * m + c["one_minus_b2"] * (c["b2_factor"] * v)
+    m, v = c["b1"].average(g, m), c["b2"].average(change, v)
+    n = c["b3"].average(leafwise.square(g + c["b2"].rest * change), n)
+    direction = c["b1_factor"] * m + c["b2"].rest * (c["b2_factor"] * v)
     return direction / (jnp.sqrt(c["b3_factor"] * n + c["eps_root"]) + c["eps"]), m, v, n, g
 
 
@@ -43,7 +42,7 @@ def _scaling(s: Settings) -> optax.GradientTransformation:
     def coefficients(count: jax.Array) -> dict[str, Any]:
         c = leafwise.rates(**decays)
         c["eps"], c["eps_root"] = map(hyperparameters.widen, (s.eps, s.eps_root))
-        factors = {f"{name}_factor": hyperparameters.correction(c[name], count) for name in decays}
+        factors = {f"{b}_factor": hyperparameters.correction(c[b].decay, count) for b in decays}
         return c | factors | {"first": count == 1}
 
     return leafwise.transformation(init, _adan, coefficients, slow, counter="t")

@@ -97,7 +97,7 @@ def _unscaled(grads: Any, scale: jax.Array) -> Any:
 def _new_or_old(finite: jax.Array, new: Any, old: Any) -> Any:
     if new is old or not (_trees.is_numeric(new) and _trees.is_numeric(old)):
         return new
-    if not jnp.issubdtype(precision.dtype_of(old), jax.dtypes.prng_key):
+    if not precision.is_key(old):
         new = precision.typed_like(new, old)
     return lax.select(finite, new, jnp.asarray(old))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,10 +44,20 @@ def _update_leaf(
     ]
 
 
+class Rate(NamedTuple):
+    """A moving average's weights, for its old value and for the new one."""
+
+    decay: Any
+    rest: Any
+
+    def average(self, new: jax.Array, old: jax.Array) -> jax.Array:
+        return self.rest * new + self.decay * old
+
+
 def rates(**decays: Any) -> dict[str, Any]:
-    """Each decay rate, and under `one_minus_` and its name the weight of the new value."""
+    """A `Rate` for each decay rate, by its name."""
     wide = {name: hyperparameters.widen(decay) for name, decay in decays.items()}
-    return wide | {f"one_minus_{name}": 1 - decay for name, decay in wide.items()}
+    return {name: Rate(decay, 1 - decay) for name, decay in wide.items()}
 
 
 def transformation(
@@ -77,7 +87,7 @@ def transformation(
                 f"where a state with {', '.join(slow)} belongs. "
                 "The order is `update(grads, state, params)`."
             )
-        for field in list(slow)[:1]:
+        if field := next(iter(slow), None):  # The moments all have one structure.
             _trees.check_paths(updates, getattr(state, field), f"state.{field}")
             _trees.check_shapes(updates, getattr(state, field), f"state.{field}")
         count = optax.safe_increment(getattr(state, counter)) if counter else None

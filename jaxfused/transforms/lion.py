@@ -10,7 +10,7 @@ from jaxfused.transforms import chains, hyperparameters, leafwise, precision
 
 
 def _lion(g: jax.Array, mu: jax.Array, c: Any) -> tuple[jax.Array, ...]:
-    return jnp.sign(c["one_minus_b1"] * g + c["b1"] * mu), c["one_minus_b2"] * g + c["b2"] * mu
+    return jnp.sign(c["b1"].average(g, mu)), c["b2"].average(g, mu)
 
 
 def lion(

@@ -22,7 +22,7 @@ def is_inexact(leaf: Any) -> bool:
     return _trees.is_numeric(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
     return _trees.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -42,7 +42,7 @@ def init_moment(params: Any, dtype: np.dtype | None = None, fill: Any = 0) -> An
 
     def full(param: Any) -> jax.Array:
         own = dtype_of(param)
-        if _is_key(param):
+        if is_key(param):
             return jnp.zeros_like(param)
         if dtype is None or jnp.issubdtype(own, jnp.complexfloating):
             return jnp.full_like(param, fill, np.float32 if lacks_range(own) else own)
@@ -113,7 +113,7 @@ def widened(
             _trees.check_paths(updates, params, "params")
             _trees.check_shapes(updates, params, "params")
             # Nothing can be added to a random key, so its update is None.
-            keys = {path for path, x in _trees.by_path(params).items() if _is_key(x)}
+            keys = {path for path, x in _trees.by_path(params).items() if is_key(x)}
             updates = jax.tree.map_with_path(lambda path, g: None if path in keys else g, updates)
         grads, wide_params = _trees.by_path(updates), params
 

@@ -26,15 +26,15 @@ def _divide(g: jax.Array, variance: jax.Array, c: Any, eps_in_sqrt: bool) -> jax
 
 
 def _plain(g: jax.Array, nu: jax.Array, c: Any, eps_in_sqrt: bool) -> tuple[jax.Array, ...]:
-    nu = c["one_minus_decay"] * leafwise.square(g) + c["decay"] * nu
+    nu = c["rate"].average(leafwise.square(g), nu)
     return _divide(g, c["factor"] * nu, c, eps_in_sqrt), nu
 
 
 def _centered(
     g: jax.Array, mu: jax.Array, nu: jax.Array, c: Any, eps_in_sqrt: bool
 ) -> tuple[jax.Array, ...]:
-    mu = c["one_minus_decay"] * g + c["decay"] * mu
-    nu = c["one_minus_decay"] * leafwise.square(g) + c["decay"] * nu
+    mu = c["rate"].average(g, mu)
+    nu = c["rate"].average(leafwise.square(g), nu)
     # Under a steady gradient, rounding can take the difference below zero.
     variance = jnp.maximum(c["factor"] * nu - leafwise.square(c["factor"] * mu), 0)
     return _divide(g, variance, c, eps_in_sqrt), mu, nu
@@ -55,8 +55,8 @@ def _scaling(s: Settings) -> optax.GradientTransformation:
         )
 
     def coefficients(count: jax.Array | None) -> dict[str, Any]:
-        c = leafwise.rates(decay=s.decay)
-        factor = 1.0 if count is None else hyperparameters.correction(c["decay"], count)
+        c = leafwise.rates(rate=s.decay)
+        factor = 1.0 if count is None else hyperparameters.correction(c["rate"].decay, count)
         return c | {"eps": hyperparameters.widen(s.eps), "factor": factor}
 
     return leafwise.transformation(

@@ -1,5 +1,6 @@
 """What measures, clips and guards the gradients."""
 
+import functools
 from typing import Any
 
 import jax
@@ -10,15 +11,21 @@ from jaxfused.fusion.function import fuse_fn
 from jaxfused.fusion.route import Implementation
 from jaxfused.fusion.transformation import checked, fuse
 from jaxfused.transforms import clipping, guard, norms
+from jaxfused.transforms.devices import AxisName
+
+
+def _measure(axis_name: AxisName, implementation: Implementation) -> norms.Measure:
+    norm = functools.partial(norms.scaled_norm, axis_name=axis_name)
+    return fuse_fn(norm, implementation=implementation)
 
 
 def clip_by_global_norm(
-    max_norm: ArrayLike, *, implementation: Implementation = None
+    max_norm: ArrayLike, *, axis_name: AxisName = None, implementation: Implementation = None
 ) -> optax.GradientTransformationExtraArgs:
     """Scales all gradients by `max_norm / global_norm(g)` where that is less than 1.
 
     The norm is one pass over the gradients. The scaling is done inside the kernel of a fused
-    optimizer that follows, and by XLA otherwise.
+    optimizer that follows, and by XLA otherwise. See `global_norm` for `axis_name`.
 
     Differs from optax: every finite gradient clips rightly, whatever its size and dtype, and
     integer and boolean leaves are neither counted nor changed.
@@ -27,14 +34,20 @@ def clip_by_global_norm(
     >>> print(tx.update(jnp.array([3e19, 4e19]), tx.init(None))[0].astype(jnp.float16))
     [0.6 0.8]
     """
-    measure = fuse_fn(norms.scaled_norm, implementation=implementation)
-    return clipping.clip_by_global_norm(max_norm, measure)
+    return clipping.clip_by_global_norm(max_norm, _measure(axis_name, implementation))
 
 
-def global_norm(updates: Any, *, implementation: Implementation = None) -> jax.Array:
+def global_norm(
+    updates: Any, *, axis_name: AxisName = None, implementation: Implementation = None
+) -> jax.Array:
     """The square root of the sum of the squares of all elements of a tree.
 
     Beside `clip_by_global_norm` of the same gradients, under one `jit`, it costs no second pass.
+
+    Inside `shard_map` or `pmap` the norm is that of the local arrays, unless `axis_name` gives the
+    axis, or a tuple of the axes, over which they are sharded. A leaf that `shard_map` knows to be
+    replicated counts once. `pmap` and `check_vma=False` know nothing of the kind, so there every
+    device's copy counts: leave `axis_name` out for gradients from `pmean`.
 
     Differs from optax: the result is float32, or float64 if a leaf is, and no square overflows or
     underflows on the way.
@@ -42,21 +55,22 @@ def global_norm(updates: Any, *, implementation: Implementation = None) -> jax.A
     >>> print(jaxfused.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
     5.0
     """
-    measure = fuse_fn(norms.scaled_norm, implementation=implementation)
-    return norms.global_norm(updates, measure)
+    return norms.global_norm(updates, _measure(axis_name, implementation))
 
 
 def skip_nonfinite(
     inner: optax.GradientTransformation,
     *,
     loss_scale: ArrayLike | guard.DynamicScale | None = None,
+    axis_name: AxisName = None,
     implementation: Implementation = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on the gradients over `loss_scale`, and skips the step unless all are finite.
 
     A skipped step leaves the parameters and `inner`'s state as they are, however often it comes.
     One pass gives the norm and the verdict, and a `clip_by_global_norm` inside shares it. Put the
-    guard outside `optax.MultiSteps`, whose sum never recovers from a bad gradient.
+    guard outside `optax.MultiSteps`, whose sum never recovers from a bad gradient. With
+    `axis_name`, as in `global_norm`, all devices skip a step together; give the clip the same one.
 
     `inner` gets float32 gradients (or wider ones), and its updates are rounded to the parameters'
     dtypes. Only bfloat16 gradients without a `loss_scale` pass as they are. optax shows the
@@ -74,5 +88,5 @@ def skip_nonfinite(
     [1. 1.] 1
     [0.5 0.5] 1
     """
-    maths = guard.skip_nonfinite(checked(inner, "inner"), loss_scale)
+    maths = guard.skip_nonfinite(checked(inner, "inner"), loss_scale, axis_name)
     return fuse(maths, implementation=implementation)

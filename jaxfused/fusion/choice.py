@@ -3,14 +3,14 @@
 import functools
 from typing import Any
 
-import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import classify, launch, missed, plan, report, traffic
+from jaxfused.fusion import classify, missed, plan, report, traffic
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.execute import execute
-from jaxfused.fusion.internals import lowering
+from jaxfused.fusion.graph import Kind
+from jaxfused.fusion.internals import lowering, placement
 from jaxfused.fusion.primitive import impose
 from jaxfused.fusion.route import Route
 from jaxfused.pallas import probe
@@ -20,14 +20,10 @@ from jaxfused.pallas import probe
 _EXTRA_PASS_SHARE = 0.1
 
 
-def _obstacle(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None:
+def _obstacle(ctx: mlir.LoweringRuleContext, route: Route) -> str | None:
     """Why the kernels cannot run."""
     if lowering.platforms(ctx) != ("cuda",) and not route.emulate:
         return routes.NOT_CUDA
-    avals = [*jaxpr.in_avals, *jaxpr.out_avals]
-    axis_types = {t for aval in avals for t in aval.sharding.mesh.axis_types}
-    if not lowering.is_on_one_device(ctx) or axis_types - {jax.sharding.AxisType.Auto}:
-        return routes.SHARDED
     if ctx.module_context.shape_poly_state.dim_vars:
         return routes.SYMBOLIC
     if not route.emulate and (failure := probe.failure()):
@@ -80,14 +76,19 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     forced = route.implementation == "pallas"
     if not forced and all(aval.size in (0, 1) for aval in [*jaxpr.in_avals, *jaxpr.out_avals]):
         return plain()
-    if cause := _obstacle(ctx, jaxpr, route):
+    if cause := _obstacle(ctx, route):
         return plain(cause)
     miss = _miss(ctx, jaxpr, route)
     if miss and not forced:
         return plain(miss)
-    chosen = plan.make(jaxpr, lowering.buffers(ctx), always_launch=forced)
+    chosen = plan.make(jaxpr, lowering.buffers(ctx), placement.find(ctx), always_launch=forced)
+    if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
+        if forced or not any(stage.launches for stage in chosen.stages):
+            return plain(routes.UNPLACED)
+        report.add_note(
+            ctx, f"Some leaves are on plain XLA, because {routes.UNPLACED}", warning=True
+        )
     if miss:
         report.add_note(ctx, f"The kernels cost an extra pass, because {miss}", warning=False)
     _report(ctx, chosen, route)
-    executor = functools.partial(launch.run, emulate=route.emulate)
-    return mlir.lower_fun(functools.partial(execute, chosen, executor))(ctx, *args)
+    return mlir.lower_fun(functools.partial(execute, chosen, emulate=route.emulate))(ctx, *args)

@@ -48,8 +48,7 @@ def is_one_pass(node: Node) -> bool:
     return known and len({v.aval.shape for v in node.arrays}) == 1
 
 
-def uniform_values(nodes: Sequence[Node]) -> set[Value]:
-    """The mapped values that are made from scalars alone. A launch needs an array to run over."""
+def _uniform_values(nodes: Sequence[Node]) -> set[Value]:
     uniform: set[Value] = set()
     for node in nodes:
         if node.kind is Kind.MAP and all(v in uniform or not v.is_array for v in node.inputs):
@@ -111,11 +110,12 @@ def classify(graph: Graph) -> None:
         operands, results = ([v.aval for v in vs] for vs in (node.inputs, node.outputs))
         if is_elementwise(node.name, operands, results):
             node.kind = Kind.MAP
-    uniform = uniform_values(graph.nodes)
+    uniform = _uniform_values(graph.nodes)
     for node in candidates:
         if _is_whole_reduction(node, uniform):
             node.kind = Kind.REDUCE
     _keep_booleans_in_registers(graph)
+    graph.uniform = _uniform_values(graph.nodes)
 
 
 def merge_reductions(graph: Graph) -> None:
@@ -142,11 +142,11 @@ def merge_reductions(graph: Graph) -> None:
 
 def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
-    uniform, on_complex = uniform_values(graph.nodes), _complex_work(graph.nodes)
+    on_complex = _complex_work(graph.nodes)
     by_dtype: dict[str, set[str]] = collections.defaultdict(set)
     by_operation: collections.Counter[str] = collections.Counter()
     for node in graph.nodes:
-        arrays = [v for v in node.arrays if v not in uniform]
+        arrays = [v for v in node.arrays if v not in graph.uniform]
         if node.kind is not Kind.XLA or not arrays:
             continue
         name = node.name

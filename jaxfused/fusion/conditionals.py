@@ -19,7 +19,8 @@ from jaxfused.fusion.internals import jaxprs
 from jaxfused.pallas import ops
 
 _TABLE_SIZE = 1024  # Any work on arrays up to this size, as in a schedule, costs next to nothing.
-_ALSO_HARMLESS = {"stack", "unstack", "le_to", "lt_to"}  # `lax` does not export these everywhere.
+# `lax` does not export these everywhere.
+_ALSO_HARMLESS = {"stack", "unstack", "le_to", "lt_to", "pvary", "psum_invariant"}
 
 
 def _is_scheduled(index: Value) -> bool:

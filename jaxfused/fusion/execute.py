@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxfused.fusion import subtotals
 from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Kind, Node, Value, before
-from jaxfused.fusion.plan import Launch, Plan
+from jaxfused.fusion.internals import types
+from jaxfused.fusion.launch import run as run_launch
+from jaxfused.fusion.plan import Launch, Plan, Stage
 from jaxfused.pallas import ops
-from jaxfused.pallas.spec import Executor
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _MAX_DEPTH = 64  # Of the scalar work that is done for all leaves at once.
@@ -30,9 +31,9 @@ def _scalars(node: Node) -> list[Value]:
 
 
 class _Run:
-    def __init__(self, env: dict[Value, Any], executor: Executor) -> None:
+    def __init__(self, env: dict[Value, Any], emulate: bool) -> None:
         self._env = env
-        self._executor = executor
+        self._emulate = emulate
         self._subtotals: dict[Node, list[subtotals.Subtotal]] = collections.defaultdict(list)
         self._vectors: dict[tuple[Value, ...], jax.Array] = {}
         self._overwritten: set[Value] = set()
@@ -58,7 +59,9 @@ class _Run:
             shares = [row[run] for row, run in self._subtotals[node]]
             results = [subtotals.finish(node, shares, list(map(self.read, _scalars(node))))]
         else:
-            results = _bind(node, list(map(self.read, node.inputs)))
+            traced = (var.aval for var in node.eqn.invars)
+            inputs = list(map(types.placed_as, map(self.read, node.inputs), traced))
+            results = list(map(types.as_bare, _bind(node, inputs)))
         self._env.update(zip(node.outputs, results, strict=True))
 
     def _work(self, value: Value) -> Any:
@@ -93,29 +96,33 @@ class _Run:
             return subtotals.finish(nodes[0], list(map(subtotals.gather, columns)), inputs)
         return _bind(nodes[0], inputs)[0]
 
-    def launch(self, launch: Launch) -> None:
-        program = launch.program
+    def _launch(self, launch: Launch) -> list[jax.Array]:
+        """Returns the partial results of its reductions."""
         scalars = [
             self._vector(tuple(column)) if len(column) > 1 else self.read(column[0])
             for column in launch.scalars
         ]
         arrays = [list(map(self.read, column)) for column in launch.arrays]
-        stored, partials = self._executor(program, scalars, arrays)
-        for store, values, results in zip(program.stores, launch.stores, stored, strict=True):
+        stored, partials = run_launch(launch, scalars, arrays, emulate=self._emulate)
+        for store, values, results in zip(
+            launch.program.stores, launch.stores, stored, strict=True
+        ):
             self._env.update(zip(values, results, strict=True))
             if store.overwrites is not None:
                 self._overwritten.update(launch.arrays[store.overwrites])
-        for rows, array in zip(program.partials_rows.items(), partials, strict=True):
-            for owner, subtotal in subtotals.of_launch(launch, *rows, array):
-                self._subtotals[owner].append(subtotal)
+        return partials
 
-
-def execute(plan: Plan, executor: Executor, *args: jax.Array) -> list[jax.Array]:
-    """The results of the planned function."""
-    run = _Run(dict(zip(plan.graph.inputs, args, strict=True)), executor)
-    for stage in plan.stages:
+    def stage(self, stage: Stage) -> None:
         for node in stage.nodes:
-            run.node(node)
-        for launch in stage.launches:
-            run.launch(launch)
+            self.node(node)
+        partials = [array for launch in stage.launches for array in self._launch(launch)]
+        for owner, subtotal in subtotals.of_stage(stage.launches, partials):
+            self._subtotals[owner].append(subtotal)
+
+
+def execute(plan: Plan, *args: jax.Array, emulate: bool) -> list[jax.Array]:
+    """The results of the planned function. With `emulate`, the launches run in `jnp`."""
+    run = _Run(dict(zip(plan.graph.inputs, map(types.as_bare, args), strict=True)), emulate)
+    for stage in plan.stages:
+        run.stage(stage)
     return list(map(run.read, plan.graph.outputs))

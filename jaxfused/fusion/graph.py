@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxfused.fusion.internals import types
+
 # Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after
 # differentiation, so custom derivatives and rematerialisation no longer matter.
 CALLS = {
@@ -28,6 +30,7 @@ class Kind(enum.Enum):
     MAP = enum.auto()  # Elementwise over an array.
     REDUCE = enum.auto()  # Folds every element of its inputs, arrays and scalars alike, into one.
     BESIDE_XLA = enum.auto()  # A kernel could do it, but XLA passes over its arrays anyway.
+    UNPLACED = enum.auto()  # A kernel could do it, if it knew of equal shards to work on.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -35,6 +38,7 @@ class Value:
     aval: Any
     node: "Node | None" = None
     constant: Any = None
+    sharding: jax.sharding.NamedSharding | None = None  # As the kernels take it, on a mesh.
 
     @property
     def size(self) -> int:
@@ -70,7 +74,7 @@ class Node:
 
     @property
     def on_xla(self) -> bool:
-        return self.kind in (Kind.XLA, Kind.BESIDE_XLA)
+        return self.kind not in (Kind.MAP, Kind.REDUCE)
 
 
 @dataclasses.dataclass
@@ -78,6 +82,8 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    # The mapped values that are made from scalars alone. A launch needs an array to run over.
+    uniform: set[Value] = dataclasses.field(default_factory=set)
 
 
 def before(value: Value, *names: str) -> Value:
@@ -140,8 +146,7 @@ class Builder:
         """The result of a function that is written in `jnp`."""
         avals = tuple(v.aval for v in args)
         if (fn, avals) not in self._traced:
-            types = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals)
-            self._traced[fn, avals] = jax.make_jaxpr(fn)(*types)
+            self._traced[fn, avals] = jax.make_jaxpr(fn)(*map(types.bare, avals))
         (result,) = self.inline(self._traced[fn, avals], args)
         return result
 
@@ -170,7 +175,7 @@ def live(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
 
 
 def build(jaxpr: Any, rewrites: Mapping[str, Rewrite]) -> Graph:
-    """The graph of a closed jaxpr that has no effects, with rewrites by the primitive's name."""
+    """The graph of a pure closed jaxpr, with rewrites by the primitive's name."""
     builder = Builder(rewrites)
     inputs = [Value(aval) for aval in jaxpr.in_avals]
     outputs = builder.inline(jaxpr, inputs)

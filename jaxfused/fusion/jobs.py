@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from jax.sharding import NamedSharding
+
 from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Node, Value
 from jaxfused.pallas.spec import Op, Reduction
@@ -36,6 +38,7 @@ class Recipe(NamedTuple):
     ops: tuple[Op, ...]
     stores: dict[Value, int]
     reductions: list[tuple[Node, Reduction]]
+    sharding: NamedSharding | None
 
 
 def _walk(roots: Sequence[Value], stored: Container[Value]) -> tuple[list[Value], list[Value]]:
@@ -65,11 +68,11 @@ def reads(sink: Sink, stored: Container[Value]) -> list[Value]:
 
 
 def split(sinks: Sequence[Sink], stored: Container[Value]) -> list[Job]:
-    """Groups the sinks that read the same arrays. `stored` is what earlier stages wrote."""
+    """Groups the sinks that read the same shards. `stored` is what earlier stages wrote."""
     jobs: dict[Job, None] = {}
-    reader: dict[Value, Job] = {}
+    readers: dict[NamedSharding | None, dict[Value, Job]] = {}
     for sink in sinks:
-        arrays = reads(sink, stored)
+        arrays, reader = reads(sink, stored), readers.setdefault(sink.value.sharding, {})
         job = Job([], set(arrays))
         for other in dict.fromkeys(reader[v] for v in arrays if v in reader):
             if len(job.reads | other.reads) <= MAX_ARRAYS:
@@ -98,4 +101,4 @@ def describe(job: Job, stored: Container[Value]) -> Recipe:
     reductions = [
         (s.total, Reduction(register[s.value], fold_of(s.total))) for s in job.sinks if s.total
     ]
-    return Recipe(arrays, scalars, tuple(ops), stores, reductions)
+    return Recipe(arrays, scalars, tuple(ops), stores, reductions, job.sinks[0].value.sharding)

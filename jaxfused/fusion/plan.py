@@ -2,13 +2,15 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
-from jaxfused.fusion import classify, jobs, traffic
+from jaxfused.fusion import classify, jobs, shards, traffic
 from jaxfused.fusion.graph import Builder, Graph, Kind, Node, Value, build
 from jaxfused.fusion.jobs import Recipe
 from jaxfused.fusion.rewrites import REWRITES
@@ -31,9 +33,10 @@ class Buffers:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A program and its leaves. Each field after `program` is a list of columns over leaves."""
+    """A program and its leaves. Each field after `shardings` is a list of columns over leaves."""
 
     program: Program
+    shardings: list[NamedSharding | None]
     scalars: list[list[Value]]
     arrays: list[list[Value]]
     stores: list[list[Value]]
@@ -41,7 +44,11 @@ class Launch:
 
     @property
     def sizes(self) -> list[int]:
-        return [v.size for v in self.arrays[0]]
+        """Of each leaf, on one device."""
+        return [
+            v.size if sharding is None else math.prod(sharding.shard_shape(v.aval.shape))
+            for v, sharding in zip(self.arrays[0], self.shardings, strict=True)
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +126,8 @@ def _scalar(column: Sequence[Value]) -> Scalar:
 
 def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
     """As few launches, of even length, as hold leaves that do the same work."""
+    # Leaves with the same replicas stand together, and so share a subtotal.
+    recipes = sorted(recipes, key=lambda r: str(r.sharding and shards.axes_of(r.sharding)))
     count = -(-len(recipes) // tiling.max_leaves(program))
     for i in range(count):
         part = recipes[i * len(recipes) // count : (i + 1) * len(recipes) // count]
@@ -126,6 +135,7 @@ def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
         scalars = tuple(map(_scalar, columns))
         yield Launch(
             dataclasses.replace(program, scalars=scalars),
+            [r.sharding for r in part],
             [
                 column if scalar.per_leaf else column[:1]
                 for scalar, column in zip(scalars, columns, strict=True)
@@ -163,15 +173,24 @@ def _copy_in_passing(graph: Graph, homes: Mapping[int, int]) -> None:
         moves = value.node is None and value in loaded and value is not graph.inputs[home]
         if value.is_array and (moves or (value.is_mapped and value in placed)):
             builder = Builder({})
-            graph.outputs[position] = builder.call(jnp.copy, value)
+            copy = graph.outputs[position] = builder.call(jnp.copy, value)
+            copy.sharding = value.sharding
+            if value in graph.uniform:
+                graph.uniform.add(copy)
             graph.nodes += builder.nodes
             for node in builder.nodes:
                 node.kind = Kind.MAP
         placed.add(value)
 
 
-def make(jaxpr: Any, buffers: Buffers, *, always_launch: bool = False) -> Plan:
-    """The plan of a closed jaxpr that has no effects.
+def make(
+    jaxpr: Any,
+    buffers: Buffers,
+    placement: shards.Placement | None = None,
+    *,
+    always_launch: bool = False,
+) -> Plan:
+    """The plan of a pure closed jaxpr.
 
     Without `always_launch`, XLA keeps the work for which a launch would add a pass over memory.
     """
@@ -179,6 +198,8 @@ def make(jaxpr: Any, buffers: Buffers, *, always_launch: bool = False) -> Plan:
     classify.classify(graph)
     if not always_launch:
         traffic.avoid_extra_passes(graph)
+    if placement is not None:
+        shards.assign(graph, placement)
     classify.merge_reductions(graph)
     _copy_in_passing(graph, buffers.homes)
     free = [v for i, v in enumerate(graph.inputs) if i in buffers.free]

@@ -17,7 +17,7 @@ from jaxfused.fusion.route import Route
 
 fused_p = core.Primitive("jaxfused")
 fused_p.multiple_results = True
-fused_p.def_abstract_eval(lambda *_, jaxpr, route: list(jaxpr.out_avals))
+fused_p.def_effectful_abstract_eval(lambda *_, jaxpr, route: (list(jaxpr.out_avals), jaxpr.effects))
 
 
 def impose(jaxpr: Any, implementation: routes.Implementation) -> Any:
@@ -89,6 +89,7 @@ def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
         invars=[v for v, keep in zip(eqn.invars, used_inputs, strict=True) if keep],
         outvars=[v for v, keep in zip(eqn.outvars, used, strict=True) if keep],
         params={"jaxpr": jaxpr, "route": route},
+        effects=jaxpr.effects,
     )
 
 

@@ -5,6 +5,7 @@ It is kept in the module itself, so that `explain` finds it even when JAX has ca
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from jax.interpreters import mlir
@@ -41,7 +42,7 @@ def _save(ctx: mlir.LoweringRuleContext) -> None:
     lowering.set_attribute(ctx, _ATTRIBUTE, json.dumps(dataclasses.asdict(report)))
 
 
-def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: list[int]) -> None:
+def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[int]) -> None:
     facts = LaunchFacts(
         leaves=len(sizes),
         elements=sum(sizes),

@@ -11,16 +11,12 @@ from jax import lax
 
 from jaxfused.fusion import classify, conditionals
 from jaxfused.fusion.graph import Builder, Rewrite, Value, before
+from jaxfused.fusion.internals import types
 from jaxfused.pallas import ops
 from jaxfused.pallas.spec import carrier
 
-_PAIRS: dict[str, Callable[..., jax.Array]] = {
-    "add": lax.add,
-    "max": lax.max,
-    "min": lax.min,
-    "and": lax.bitwise_and,
-    "or": lax.bitwise_or,
-}
+_PAIRS = {name: fold.pair for name, fold in ops.FOLDS.items()}
+_PAIRS |= {"and": lax.bitwise_and, "or": lax.bitwise_or}
 
 
 def _is_zero(value: Value) -> bool:
@@ -32,8 +28,9 @@ def _is_zero(value: Value) -> bool:
 
 def _drop_zero(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     """A frozen leaf gets an update of zeros, and should cost no pass over its memory."""
+    result = types.bare(eqn.outvars[0].aval)
     for value, other in inputs, inputs[::-1]:
-        if value.is_array and value.aval == eqn.outvars[0].aval and _is_zero(other):
+        if value.is_array and types.bare(value.aval) == result and _is_zero(other):
             return [value]
     return None
 
@@ -98,7 +95,7 @@ def _inner_product(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Valu
 
 
 REWRITES: dict[str, Rewrite] = {
-    "jaxfused_missed": lambda builder, eqn, inputs: inputs,
+    **dict.fromkeys(["jaxfused_missed", "pvary"], lambda builder, eqn, inputs: inputs),
     "optimization_barrier": _drop_barrier,
     "add": _drop_zero,
     "or": _drop_zero,

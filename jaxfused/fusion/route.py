@@ -44,13 +44,14 @@ NOT_PRUNED = (
 )
 UNKNOWN_JAX = "`optax.apply_updates` cannot be followed on this JAX. Use `jaxfused.step`."
 EFFECTS = (
-    "the function has effects (a debug print, a callback, a collective or a mutable array). "
-    "Move them out of it."
+    "the function has effects (a debug print, a callback or a mutable array). Move them out of it."
 )
 VMAP = f"the kernels have no rule for `vmap`. {ACCEPT_IT}"
 GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
-SHARDED = (
-    f"the kernels have no rule for several devices or for explicit or manual meshes. {ACCEPT_IT}"
+UNPLACED = (
+    "the kernels need to know each leaf's shards, which must be equal and hold no partial sums. "
+    "Give the parameters a `NamedSharding` that divides them evenly, with `jax.device_put`, "
+    "`in_shardings` or `with_sharding_constraint`."
 )
 SYMBOLIC = f"the kernels need static shapes. {ACCEPT_IT}"
 NOT_CUDA = f"the kernels need a program for NVIDIA GPUs alone. {ACCEPT_IT}"

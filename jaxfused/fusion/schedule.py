@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxfused.fusion import classify, jobs
+from jaxfused.fusion import jobs
 from jaxfused.fusion.graph import Graph, Kind, Node, Value, live
 from jaxfused.fusion.jobs import Sink
 
@@ -19,7 +19,7 @@ class _Placed:
 
 def _as_early_as_possible(graph: Graph) -> tuple[dict[Node, int], list[_Placed]]:
     """The stage of each ordinary node that works on arrays, and of each sink."""
-    uniform = classify.uniform_values(graph.nodes)
+    uniform = graph.uniform
     for_xla = {v for n in graph.nodes if n.on_xla for v in n.inputs}
     on_arrays = [n for n in graph.nodes if n.kind is not Kind.REDUCE and n.arrays]
     awaited = set(live(graph.nodes, [v for n in on_arrays for v in n.inputs]))

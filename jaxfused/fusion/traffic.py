@@ -4,35 +4,27 @@ XLA does elementwise work in the same loop as the broadcast, the row sum or the 
 to it. A kernel in the middle would force its operands and results into memory.
 """
 
-from collections.abc import Hashable
-
-from jaxfused.fusion.classify import uniform_values
 from jaxfused.fusion.graph import Graph, Kind, Node, Value
+from jaxfused.fusion.regions import Regions
 
 # XLA too has the operands and results of these in memory.
 _OPAQUE = {"dot_general", "conv_general_dilated", "sort", "while", "scan"}
 
 
-class _Regions:
-    """Disjoint sets."""
-
-    def __init__(self) -> None:
-        self._parents: dict[Hashable, Hashable] = {}
-
-    def of(self, item: Hashable) -> Hashable:
-        while (parent := self._parents.get(item, item)) is not item:
-            self._parents[item] = self._parents.get(parent, parent)  # Halves the path.
-            item = self._parents[item]
-        return item
-
-    def join(self, a: Hashable, b: Hashable) -> None:
-        self._parents[self.of(a)] = self.of(b)
+def _opaque_nodes(graph: Graph) -> set[Node]:
+    """These, collectives, and changes of sharding on the way into or out of the function."""
+    ends = {*graph.inputs, *graph.outputs}
+    return {
+        node
+        for node in graph.nodes
+        if node.name in _OPAQUE
+        or (node.eqn.effects and node.name != "cond")
+        or (node.name in ("reshard", "sharding_constraint") and not ends.isdisjoint(node.arrays))
+    }
 
 
 def _looped_over(node: Node) -> list[Value]:
     """The arrays that XLA could keep in registers between this node and its neighbours."""
-    if node.name in _OPAQUE:
-        return []
     if node.name == "cond":  # XLA moves work on the results into the branches.
         return [v for v in node.outputs if v.is_array]
     return node.arrays
@@ -40,15 +32,16 @@ def _looped_over(node: Node) -> list[Value]:
 
 def avoid_extra_passes(graph: Graph) -> None:
     """Marks the work that XLA could do in one loop with work that only XLA can do."""
-    uniform = uniform_values(graph.nodes)
-    if all(uniform.issuperset(_looped_over(n)) for n in graph.nodes if n.kind is Kind.XLA):
+    uniform, opaque = graph.uniform, _opaque_nodes(graph)
+    nodes = [node for node in graph.nodes if node not in opaque]
+    if all(uniform.issuperset(_looped_over(n)) for n in nodes if n.kind is Kind.XLA):
         return
-    arrays = {n: [v for v in _looped_over(n) if v not in uniform] for n in graph.nodes}
-    nodes = [node for node in graph.nodes if arrays[node]]
-    regions = _Regions()
+    arrays = {n: [v for v in _looped_over(n) if v not in uniform] for n in nodes}
+    nodes = [node for node in nodes if arrays[node]]
+    regions = Regions()
     for node in nodes:
         for value in arrays[node]:
-            if value.node is not None and value.node.name not in _OPAQUE:
+            if value.node is not None and value.node not in opaque:
                 regions.join(node, value.node)
     # Regions that write also share a loop over a common operand. A norm has a pass of its own.
     on_xla = [node for node in nodes if node.kind is Kind.XLA]

@@ -9,6 +9,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxfused import _trees
+from jaxfused.fusion import initial_state
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.function import call, fuse_fn
 from jaxfused.fusion.internals import jaxprs, tracers
@@ -147,4 +148,7 @@ def fuse(
 
         return jax.tree.map_with_path(dress, updates), state
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    def init(params: Any) -> Any:
+        return initial_state.sharded_as(inner.init(params), params)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -16,6 +16,7 @@ from jaxfused.pallas.scalars import pack, unpack
 from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
 
+_GRID_AXIS = "jaxfused_block"  # It shares a namespace with the axes of the user's mesh.
 # A thread keeps only what it read from elements that it alone writes, so it needs no barrier.
 _PARAMS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
@@ -85,7 +86,7 @@ def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns)
     ]
 
     def multi_tensor(tables_gmem: Any, read_gmem: Any, fresh_gmem: Any, partials_gmem: Any) -> None:
-        block = lax.axis_index("block")
+        block = lax.axis_index(_GRID_AXIS)
         operands_gmem = [refs[i] if i in refs else read_gmem[i] for i in range(len(arrays))]
         totals = _run_block(program, tiling, block, tables_gmem, [*operands_gmem, *fresh_gmem])
         for ref, rows in zip(partials_gmem, program.partials_rows.values(), strict=True):
@@ -96,7 +97,7 @@ def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns)
     fresh, partials = pl.kernel(
         multi_tensor,
         out_type=(fresh_types, partials_types),
-        mesh=plgpu.Mesh(grid=(blocks,), grid_names=("block",)),
+        mesh=plgpu.Mesh(grid=(blocks,), grid_names=(_GRID_AXIS,)),
         compiler_params=_PARAMS,
     )(pack(program, scalars), read_only)
     unclaimed = iter(fresh)

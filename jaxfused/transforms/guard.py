@@ -12,7 +12,7 @@ from jax import lax
 from jax.tree_util import KeyPath
 
 from jaxfused import _trees
-from jaxfused.transforms import hyperparameters, norms, precision
+from jaxfused.transforms import devices, hyperparameters, norms, precision
 
 # Between these, a scale and its inverse are both normal float32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
@@ -136,7 +136,7 @@ def _without_float16(tree: Any) -> Any:
 
 
 def skip_nonfinite(
-    inner: optax.GradientTransformationExtraArgs, loss_scale: Any
+    inner: optax.GradientTransformationExtraArgs, loss_scale: Any, axis_name: devices.AxisName
 ) -> optax.GradientTransformationExtraArgs:
     scaled, dynamic = loss_scale is not None, isinstance(loss_scale, DynamicScale)
     if scaled and not dynamic:
@@ -169,7 +169,7 @@ def skip_nonfinite(
         widens = scaled or _has_float16(updates)
         grads = _unscaled(updates, scale) if scaled else _without_float16(updates)
         # The scaled norm is finite exactly if every gradient is. A clip inside takes the same one.
-        shift, norm = norms.scaled_norm(norms.gradient_leaves(grads))
+        shift, norm = norms.scaled_norm(norms.gradient_leaves(grads), axis_name)
         finite = jnp.isfinite(norm)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         updates = _rounded(updates, params) if widens else updates

@@ -11,7 +11,7 @@ from jax import lax
 from jax.tree_util import keystr
 
 from jaxfused import _trees
-from jaxfused.transforms import precision
+from jaxfused.transforms import devices, precision
 
 
 class _Range(NamedTuple):
@@ -44,16 +44,21 @@ def dtype_of(leaves: Sequence[Any]) -> np.dtype:
     return np.finfo(precision.arithmetic_dtype(*map(precision.dtype_of, leaves))).dtype
 
 
-@jax.custom_jvp
-def scaled_norm(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+def scaled_norm(
+    leaves: Sequence[Any], axis_name: devices.AxisName = None
+) -> tuple[jax.Array, jax.Array]:
     """A power of two, and the norm of the leaves times it, which is in range."""
+    return _scaled_norm(devices.spread(leaves, axis_name), leaves)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scaled_norm(spread: devices.Spread, leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
     dtype = dtype_of(leaves)
-    totals, limits = [jnp.zeros((), dtype)] * 3, _RANGES[dtype]
+    zero, limits = jnp.zeros((), dtype), _RANGES[dtype]
     # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
     # leaves takes minutes to compile. On JAX 0.10's CPU back end it does so all the same.
-    for sums in lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves]):
-        totals = list(map(lax.add, totals, sums))
-    plain, shrunk, grown = totals
+    sums = lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves])
+    plain, shrunk, grown = (spread.total([three[i] for three in sums], zero) for i in range(3))
 
     def pick(if_huge: Any, if_tiny: Any, otherwise: Any) -> jax.Array:
         finite = jnp.where(plain < limits.tiny, if_tiny, otherwise)
@@ -63,16 +68,20 @@ def scaled_norm(leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
     return shift, jnp.sqrt(pick(shrunk, grown, plain))
 
 
-@scaled_norm.defjvp
-def _scaled_norm_jvp(primals: Any, tangents: Any) -> Any:
+@_scaled_norm.defjvp
+def _scaled_norm_jvp(spread: devices.Spread, primals: Any, tangents: Any) -> Any:
     """Through the unit vector, since the derivatives of the three sums leave the range."""
-    shift, norm = scaled_norm(*primals)
-    inverse, along = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
-    for leaf, tangent in zip(*primals, *tangents, strict=True):
-        if precision.is_inexact(leaf):
-            unit = scaled(leaf, (shift, inverse))
-            along += jnp.sum(jnp.conj(unit) * lax.convert_element_type(tangent, unit.dtype)).real
-    return (shift, norm), (jnp.zeros_like(shift), along * shift)
+    shift, norm = _scaled_norm(spread, *primals)
+    inverse, zero = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
+
+    def along(leaf: Any, tangent: Any) -> jax.Array:
+        if not precision.is_inexact(leaf):
+            return zero
+        unit = scaled(leaf, (shift, inverse))
+        return jnp.sum(jnp.conj(unit) * lax.convert_element_type(tangent, unit.dtype)).real
+
+    total = spread.total(list(map(along, *primals, *tangents)), zero)
+    return (shift, norm), (jnp.zeros_like(shift), total * shift)
 
 
 def scaled(leaf: Any, factors: Sequence[jax.Array]) -> jax.Array:

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax import lax
 
+from jaxfused import _trees
 from jaxfused.transforms import chains, hyperparameters, leafwise, precision
 
 
@@ -80,5 +81,8 @@ def sgd(
 
 
 def set_to_zero() -> optax.GradientTransformationExtraArgs:
-    zeros = optax.stateless(lambda grads, _: jax.tree.map(lambda g: jnp.zeros(np.shape(g)), grads))
+    def zero(grad: Any) -> jax.Array:
+        return jnp.zeros(grad.shape) if _trees.is_float0(grad) else jnp.zeros_like(grad, float)
+
+    zeros = optax.stateless(lambda grads, _: jax.tree.map(zero, grads))
     return precision.widened(zeros, chains.Witness(None).stand_in)

@@ -17,7 +17,7 @@ from tests.support import references as ref
 from tests.support.backends import first_step, kernel_aliases, lower_for_cuda, optax_step
 from tests.support.optimizers import clip_adamw
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "emulated")
 
 PARAMS, (GRADS,) = ref.problem([(8, 6), (8, 300)], steps=1)
 SHAPES = [(16, 8), (8, 24), (8,), ()]

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax._src import checkify
+from jax._src.core import NamedAxisEffect
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
@@ -23,8 +24,11 @@ def _with_inputs(jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any]) -> Any:
 
 
 def is_pure(closed: Any) -> bool:
-    """Whether a jaxpr has no effects, and none of the types that JAX expands before lowering."""
-    return not closed.effects and not closed.jaxpr.is_high
+    """Whether a jaxpr has no effects, and none of the types that JAX expands before lowering.
+
+    JAX lists the axes of collectives among the effects, but they do not count.
+    """
+    return all(isinstance(e, NamedAxisEffect) for e in closed.effects) and not closed.jaxpr.is_high
 
 
 def lift_consts(closed: Any) -> Any:

@@ -1,7 +1,8 @@
 """What a lowering rule can learn about the program around its equation."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 from jax._src.interpreters.mlir import _platforms_for_eqn
@@ -14,7 +15,17 @@ from jaxfused.fusion.plan import Buffers
 T = TypeVar("T")
 
 # What reading JAX's stack could raise on a version that is built otherwise. Only speed is at stake.
-_UNKNOWN_JAX = AttributeError, LookupError, StopIteration, TypeError
+UNKNOWN_JAX = AttributeError, LookupError, StopIteration, TypeError
+# These give a buffer a new name, if they keep its size. `pmap` drops and adds its axis with them.
+_RENAMES = {
+    "optimization_barrier",
+    "pvary",
+    "sharding_constraint",
+    "reshard",
+    "reshape",
+    "squeeze",
+    "broadcast_in_dim",
+}
 
 
 def per_module(ctx: mlir.LoweringRuleContext, factory: Callable[[], T]) -> T:
@@ -47,22 +58,29 @@ def is_for_gpu(ctx: mlir.LoweringRuleContext) -> bool:
     return not {"cuda", "rocm"}.isdisjoint(platforms(ctx))
 
 
-def is_on_one_device(ctx: mlir.LoweringRuleContext) -> bool:
-    where = ctx.module_context.axis_context
-    return isinstance(where, mlir.ShardingContext) and where.num_devices == 1
+def _frames() -> Iterator[FrameType]:
+    """The stack, up to the function that lowers the module.
 
-
-def _enclosing() -> Iterator[tuple[Any, Any]]:
-    """Each jaxpr that is being lowered, and its current equation, from the innermost out.
-
-    A rule is told nothing of its callers, and their operations are not built yet, so the only
-    record of them is JAX's own stack.
+    A rule is told nothing of its callers, and their operations are not built yet, so this is the
+    only record of them.
     """
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "lower_jaxpr_to_module":
+    while frame is not None:
+        yield frame
+        frame = None if frame.f_code.co_name == "lower_jaxpr_to_module" else frame.f_back
+
+
+def enclosing() -> Iterator[tuple[Any, Any]]:
+    """Each jaxpr that is being lowered, and its current equation, from the innermost out."""
+    for frame in _frames():
         if frame.f_code is mlir.jaxpr_subcomp.__code__:
             yield frame.f_locals["jaxpr"], frame.f_locals["eqn"]
-        frame = frame.f_back
+
+
+def program_shardings() -> tuple[Sequence[Any], Sequence[Any]]:
+    """Those of the program's arguments, after its constants, and of its results."""
+    *_, outermost = _frames()
+    return outermost.f_locals["arg_shardings"] or (), outermost.f_locals["result_shardings"] or ()
 
 
 def _after(jaxpr: Any, eqn: Any) -> list[Any]:
@@ -72,7 +90,7 @@ def _after(jaxpr: Any, eqn: Any) -> list[Any]:
 def selected_against_operands(ctx: mlir.LoweringRuleContext) -> list[Any]:
     """The types of the results that a later `where` sets against one of the operands."""
     try:
-        jaxpr, eqn = next(_enclosing())
+        jaxpr, eqn = next(enclosing())
         operands, results = set(map(id, eqn.invars)), set(map(id, eqn.outvars))
         return [
             later.outvars[0].aval
@@ -81,7 +99,7 @@ def selected_against_operands(ctx: mlir.LoweringRuleContext) -> list[Any]:
             if not operands.isdisjoint(map(id, later.invars[1:]))
             and not results.isdisjoint(map(id, later.invars[1:]))
         ]
-    except _UNKNOWN_JAX:
+    except UNKNOWN_JAX:
         return []
 
 
@@ -99,29 +117,33 @@ def _of_main(module: Any, jaxpr: Any) -> Buffers:
     return Buffers(frozenset(free), homes)
 
 
+def _first_names(jaxpr: Any) -> dict[Any, Any]:
+    """For each variable that is only a new name for a buffer, that buffer's first name."""
+    first: dict[Any, Any] = {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _RENAMES:
+            for old, new in zip(eqn.invars, eqn.outvars, strict=False):
+                if not isinstance(old, core.Literal) and getattr(old.aval, "size", 0) == getattr(
+                    new.aval, "size", 0
+                ):
+                    first[new] = first.get(old, old)
+    return first
+
+
 def _of_equation(jaxpr: Any, eqn: Any, outer: Buffers) -> Buffers:
     """From the buffers of a jaxpr to those of one of its equations."""
-    later = [*jaxpr.outvars, *(v for e in _after(jaxpr, eqn) for v in e.invars)]
-    kept = {v for v in later if not isinstance(v, core.Literal)}
+    first = _first_names(jaxpr)
+
+    def buffers_of(atoms: Sequence[Any]) -> list[Any]:
+        return [None if isinstance(v, core.Literal) else first.get(v, v) for v in atoms]
+
+    outputs = buffers_of(jaxpr.outvars)
+    kept = {None, *outputs, *buffers_of([v for e in _after(jaxpr, eqn) for v in e.invars])}
     kept.update(jaxpr.constvars, (v for i, v in enumerate(jaxpr.invars) if i not in outer.free))
-    free = {
-        v: i for i, v in enumerate(eqn.invars) if not isinstance(v, core.Literal) and v not in kept
-    }
+    free = {v: i for i, v in enumerate(buffers_of(eqn.invars)) if v not in kept}
     results = {v: o for o, v in enumerate(eqn.outvars)}
-    renamed = {  # A barrier gives a buffer a new name.
-        before: after
-        for e in jaxpr.eqns
-        if e.primitive.name == "optimization_barrier"
-        for before, after in zip(e.invars, e.outvars, strict=True)
-        if not isinstance(before, core.Literal) and after in free
-    }
-    inputs = [renamed.get(v, v) for v in jaxpr.invars]
-    pairs = ((jaxpr.outvars[o], inputs[i]) for o, i in outer.homes.items())
-    homes = {
-        results[result]: free[home]
-        for result, home in pairs
-        if not isinstance(result, core.Literal) and result in results and home in free
-    }
+    pairs = ((outputs[o], jaxpr.invars[i]) for o, i in outer.homes.items())
+    homes = {results[v]: free[home] for v, home in pairs if v in results and home in free}
     return Buffers(frozenset(free.values()), homes)
 
 
@@ -145,7 +167,7 @@ def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
     anywhere but in the donated buffer that JAX has paired with a result.
     """
     try:
-        levels = list(_enclosing())[::-1]
+        levels = list(enclosing())[::-1]
         found = _of_main(ctx.module_context.module, levels[0][0])
         for depth, (jaxpr, eqn) in enumerate(levels):
             if depth:
@@ -153,6 +175,6 @@ def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
             found = _of_equation(jaxpr, eqn, found)
         if levels[-1][1].primitive is ctx.primitive:
             return found
-    except _UNKNOWN_JAX:
+    except UNKNOWN_JAX:
         pass  # XLA keeps the guess below right, by copying.
     return Buffers(frozenset(range(len(ctx.avals_in))), {})

@@ -1,0 +1,43 @@
+"""Keeps new state sharded as its parameters where XLA chooses shardings."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import KeyPath
+
+from jaxfused import _trees
+from jaxfused.fusion import shards
+from jaxfused.pallas import ops
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and leaf.dtype in ops.FLOATS and leaf.ndim > 0
+
+
+def _is_undecided(leaf: Any) -> bool:
+    is_traced = isinstance(leaf, jax.core.Tracer) and _is_float_array(leaf)
+    return is_traced and shards.is_left_to_xla(jax.typeof(leaf).sharding.mesh)
+
+
+def sharded_as(state: Any, params: Any) -> Any:
+    """The state, with each array tied to the parameter that has its shape and ends its path.
+
+    Under `jit` on an Auto mesh, nothing else connects an array of zeros with its parameter, and
+    every device would hold the whole of it.
+    """
+    undecided = {path: x for path, x in _trees.by_path(params).items() if _is_undecided(x)}
+    if not undecided:
+        return state
+    always = lax.optimization_barrier(jnp.bool_(True))  # Or the tie is simplified away too early.
+
+    def tie(path: KeyPath, leaf: Any) -> Any:
+        ends = (path[start:] for start in range(len(path) + 1))
+        param = next((undecided[end] for end in ends if end in undecided), None)
+        if param is None or not _is_float_array(leaf):
+            return leaf
+        like = param.astype(leaf.dtype)
+        return lax.select(always, leaf, like) if jax.typeof(leaf) == jax.typeof(like) else leaf
+
+    return jax.tree.map_with_path(tie, state)

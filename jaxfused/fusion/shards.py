@@ -1,0 +1,122 @@
+"""Decides which shard of each leaf a device's kernels work on.
+
+Any choice gives the right values, since XLA moves an operand that lies elsewhere. The right choice
+moves nothing.
+"""
+
+import collections
+import dataclasses
+import enum
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jaxfused.fusion.graph import Graph, Kind, Value
+from jaxfused.fusion.regions import Regions
+
+
+class Evidence(enum.IntEnum):
+    WANTED = 0  # The array, or one that is tied to it, is to be sharded so afterwards.
+    TIED = 1  # Elementwise work ties the array to one that is sharded so.
+    STATED = 2  # The array is an argument of the program, or the result of a constraint.
+
+
+class Hint(NamedTuple):
+    """How XLA will shard an array on an Auto mesh, where its type does not say."""
+
+    evidence: Evidence
+    sharding: NamedSharding
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The mesh of a function, with a hint or None for each of its inputs and outputs."""
+
+    mesh: AbstractMesh
+    hints: Sequence[Hint | None]
+
+
+def axes_of(sharding: NamedSharding) -> tuple[Hashable, ...]:
+    """The axes of the mesh along which devices hold different shards."""
+    named = jax.tree.leaves(tuple(sharding.spec))
+    return tuple(name for name, size in sharding.mesh.shape.items() if name in named and size > 1)
+
+
+def strongest(hints: Iterable[Hint | None]) -> Hint | None:
+    """Of equal hints the finest, as in ZeRO: slicing an array is free, and gathering it is not."""
+
+    def strength(hint: Hint) -> tuple[Evidence, int]:
+        return hint.evidence, math.prod(hint.sharding.mesh.shape[a] for a in axes_of(hint.sharding))
+
+    return max(filter(None, hints), key=strength, default=None)
+
+
+def open_axes(mesh: AbstractMesh) -> tuple[Hashable, ...]:
+    """The axes that no `shard_map` or `pmap` has taken."""
+    return tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+
+
+def is_left_to_xla(mesh: AbstractMesh) -> bool:
+    """Whether XLA chooses shardings on this mesh that the types do not show."""
+    kinds = zip(mesh.axis_types, mesh.axis_sizes, strict=True)
+    return any(kind == AxisType.Auto and size > 1 for kind, size in kinds)
+
+
+def hint_from(sharding: Any, evidence: Evidence) -> Hint | None:
+    """None unless the sharding is named, and settles every dimension."""
+    if not isinstance(sharding, NamedSharding) or PartitionSpec.UNCONSTRAINED in sharding.spec:
+        return None
+    return Hint(evidence, sharding)
+
+
+def _fitted(sharding: NamedSharding | None, value: Value, mesh: AbstractMesh) -> Any:
+    """The sharding over the mesh's open axes, or None if it gives devices no equal shards."""
+    typed = value.aval.sharding.spec
+    if sharding is None or typed.unreduced or typed.reduced:
+        return None
+    if axes_of(sharding) and sharding.mesh.shape_tuple != mesh.shape_tuple:
+        return None
+    kept = set(axes_of(sharding)).intersection(open_axes(mesh))
+    spec = [tuple(a for a in jax.tree.leaves(axes) if a in kept) for axes in sharding.spec]
+    spec += [()] * (value.aval.ndim - len(spec))
+    ways = [math.prod(mesh.shape[a] for a in axes) for axes in spec]
+    if any(n % way for n, way in zip(value.aval.shape, ways, strict=True)):
+        return None
+    return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+
+
+def assign(graph: Graph, placement: Placement) -> None:
+    """Gives each array of the kernels its sharding, or hands all the work on its leaf to XLA."""
+    regions, hints = Regions(), collections.defaultdict(list)
+    arrays = {
+        node: [v for v in node.arrays if v not in graph.uniform]
+        for node in graph.nodes
+        if not node.on_xla
+    }
+    for node, values in arrays.items():
+        for value in values:
+            regions.join(node, value)
+    for value, hint in zip(graph.inputs + graph.outputs, placement.hints, strict=True):
+        hints[regions.of(value)].append(hint)
+    for node in graph.nodes:
+        if node.name == "sharding_constraint":
+            for value, evidence in zip(
+                node.inputs + node.outputs, (Evidence.WANTED, Evidence.STATED), strict=True
+            ):
+                hints[regions.of(value)].append(hint_from(node.eqn.params["sharding"], evidence))
+    chosen = {region: hint.sharding for region in hints if (hint := strongest(hints[region]))}
+    by_hint, lost = is_left_to_xla(placement.mesh), set()
+    fitted: dict[Hashable, Any] = {}
+    for value in {v for values in arrays.values() for v in values}:
+        sharding = chosen.get(regions.of(value)) if by_hint else value.aval.sharding
+        if (sharding, value.aval) not in fitted:
+            fitted[sharding, value.aval] = _fitted(sharding, value, placement.mesh)
+        value.sharding = fitted[sharding, value.aval]
+        if value.sharding is None:
+            lost.add(regions.of(value))
+    for node in arrays:
+        if regions.of(node) in lost:
+            node.kind = Kind.UNPLACED

@@ -71,6 +71,14 @@ def test_the_logged_step_is_two_passes_in_place_with_the_plain_steps_numbers(ker
     ref.assert_close(step(*args), expected)
 
 
+def test_the_fsdp_example_learns_with_each_device_on_its_share(kernels, capsys):
+    runpy.run_path(str(ROOT / "examples" / "fsdp.py"))["main"]()
+    printed = capsys.readouterr().out
+    assert f"32.0 bytes a parameter for {82_464 // jax.device_count():,} parameters" in printed
+    losses = [float(x) for x in re.findall(r"loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 5
+
+
 def test_the_notebook_runs():
     cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text())["cells"]
     names = {}

@@ -21,7 +21,7 @@ from jaxfused.bench.cases import CASES
 
 @jax.jit
 def _squares(x: jax.Array, reference: jax.Array) -> jax.Array:
-    x, reference = x.astype(jnp.float32), reference.astype(jnp.float32)
+    x, reference = x.astype(jnp.float32).reshape(reference.shape), reference.astype(jnp.float32)
     return jnp.stack([jnp.sum((x - reference) ** 2), jnp.sum(reference**2)])
 
 

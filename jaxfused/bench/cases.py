@@ -51,7 +51,9 @@ class TreeCase:
 
         def lower(step: workloads.Step) -> Program:
             args = jax.eval_shape(step.init, params), params
-            return Program(step.run, args, steps, loop=self.donate, donate=self.donate)
+            return Program(
+                step.run, args, steps, loop=self.donate, donate=self.donate, mode=step.mode
+            )
 
         return {name: lower(step) for name, step in self.workload.steps().items()}
 
@@ -64,7 +66,9 @@ class TreeCase:
         grads, contestants = draw(1), {}
         for name, program in programs.items():
             carry = self.workload.steps()[name].init(draw(0))
-            contestants[name] = program.enter(carry, (grads,), lambda carry: carry[0])
+            contestants[name] = program.enter(
+                carry, (grads,), lambda carry: jax.tree.leaves(carry[0])
+            )
         if self.donate and self.workload.torch and torch_peer.version():
             contestants["torch"] = torch_peer.enter(self.workload.torch, draw(0), grads, steps)
         return contestants
@@ -116,6 +120,14 @@ CASES: dict[str, TreeCase | TrainCase] = {
     "one-leaf-no-clip": TreeCase(trees.one_leaf, workloads.ADAMW),
     "mlp": TreeCase(trees.mlp),
     **{f"gpt2-{name}": TreeCase(trees.gpt2, workload) for name, workload in workloads.MORE.items()},
+    **{
+        f"mesh-{name}": TreeCase(trees.gpt2, workload)
+        for name, workload in workloads.MESHES.items()
+    },
+    **{
+        f"missed-{name}": TreeCase(trees.gpt2, workload)
+        for name, workload in workloads.MISSED.items()
+    },
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
 }

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfused.bench import meshes
+
 
 @dataclasses.dataclass
 class Contestant:
@@ -26,7 +28,14 @@ class Program:
     """`carry = step(carry, *constants)`, many times, and what it costs to compile."""
 
     def __init__(
-        self, step: Callable[..., Any], args: Any, steps: int, *, loop: bool, donate: bool
+        self,
+        step: Callable[..., Any],
+        args: Any,
+        steps: int,
+        *,
+        loop: bool,
+        donate: bool,
+        mode: meshes.Mode | None = None,
     ) -> None:
         def looped(carry: Any, *constants: Any) -> Any:
             def body(_: jax.Array, values: Any) -> Any:
@@ -36,10 +45,11 @@ class Program:
 
             return lax.fori_loop(0, steps, body, (carry, constants))[0]
 
-        self._calls = 1 if loop else steps
+        self._calls, self._mode = 1 if loop else steps, mode
         started = time.perf_counter()
-        jitted = jax.jit(looped if loop else step, donate_argnums=(0,) if donate else ())
-        self._lowered = jitted.lower(*args)
+        run = meshes.spread(looped if loop else step, args, mode)
+        jitted = jax.jit(run, donate_argnums=(0,) if donate else ())
+        self._lowered = jitted.lower(*meshes.place(args, mode))
         self._compile_s = time.perf_counter() - started
 
     def compile(self) -> None:
@@ -50,6 +60,8 @@ class Program:
     def enter(
         self, carry: Any, constants: Any, outcome: Callable[[Any], list[jax.Array]]
     ) -> Contestant:
+        carry, constants = meshes.place((carry, constants), self._mode)
+
         def advance() -> None:
             nonlocal carry
             for _ in range(self._calls):

@@ -1,6 +1,7 @@
 """What a step does to a tree: for optax, for jaxfused and, where it has the like, for torch."""
 
 import dataclasses
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxfused
+from jaxfused.bench import meshes
 from jaxfused.bench.torch_peer import Peer
 
 LIBRARIES: dict[str, Any] = {"optax": optax, "jaxfused": jaxfused}
@@ -21,6 +23,7 @@ class Step(NamedTuple):
 
     init: Callable[[Any], Any]
     run: Callable[[Any, Any], Any]
+    mode: meshes.Mode | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,9 +52,9 @@ def _named(name: str, *args: Any, **options: Any) -> Callable[[], dict[str, Step
     return _from_each_library(lambda library: getattr(library, name)(*args, **options))
 
 
-def clip_adamw(library: Any) -> optax.GradientTransformation:
+def clip_adamw(library: Any, **clip_options: Any) -> optax.GradientTransformation:
     adamw = library.adamw(_RATE, weight_decay=_WEIGHT_DECAY)
-    return optax.chain(library.clip_by_global_norm(_MAX_NORM), adamw)
+    return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
 
 
 def _wrapped(wrapper: Callable[..., Any], *args: Any) -> Callable[[], dict[str, Step]]:
@@ -99,6 +102,37 @@ def _logged() -> dict[str, Step]:
     return {"optax": Step(init, run), "jaxfused": Step(init, jaxfused.fuse_fn(run))}
 
 
+def _under_mesh(mode: meshes.Mode) -> Callable[[], dict[str, Step]]:
+    def placed(tx: Any) -> Step:
+        init, run, _ = _unchanged(tx)
+        if mode == "pmap":
+            return Step(init, lambda carry, g: run(carry, jax.lax.pmean(g, meshes.AXIS)), mode)
+        return Step(init, run, mode)
+
+    axis_name = meshes.AXIS if mode == "shard-map" else None
+    return lambda: {
+        "optax": placed(clip_adamw(optax)),
+        "jaxfused": placed(clip_adamw(jaxfused, axis_name=axis_name)),
+        "unsharded": _unchanged(clip_adamw(jaxfused)),
+    }
+
+
+def _missed(wrap: Callable[[Any], Any]) -> Callable[[], dict[str, Step]]:
+    """A wrapper with no `fuse` around it, so that the update falls to XLA."""
+    return _from_each_library(lambda library: wrap(clip_adamw(library)))
+
+
+def _lookahead() -> dict[str, Step]:
+    def synced(step: Step) -> Step:
+        def init(params: Any) -> Any:
+            return step.init(optax.LookaheadParams(params, jax.tree.map(jnp.copy, params)))
+
+        return step._replace(init=init)
+
+    steps = _missed(lambda tx: optax.lookahead(tx, 5, 0.5))()
+    return {name: synced(step) for name, step in steps.items()}
+
+
 _FUSED = {"lr": _RATE, "fused": True, "capturable": True}
 _TORCH_ADAMW = _FUSED | {"weight_decay": _WEIGHT_DECAY}
 _TORCH_SGD = {"lr": _SGD_RATE, "fused": True}
@@ -131,4 +165,11 @@ MORE = {
     "multi-steps": Workload(_wrapped(optax.MultiSteps, 4), 11),
     "novograd": Workload(_optaxs_own("novograd", _SGD_RATE), 6),
     "adafactor": Workload(_optaxs_own("adafactor", _SGD_RATE), None),  # Mostly left to XLA.
+}
+MESHES = {mode: Workload(_under_mesh(mode), 8) for mode in typing.get_args(meshes.Mode)}
+MISSED = {
+    "ema": Workload(_missed(lambda tx: optax.chain(tx, optax.ema(0.9))), None),
+    "apply-if-finite": Workload(_missed(lambda tx: optax.apply_if_finite(tx, 100)), None),
+    "multi-steps": Workload(_missed(lambda tx: optax.MultiSteps(tx, 4)), None),
+    "lookahead": Workload(_lookahead, None),
 }

@@ -20,7 +20,7 @@ from jaxfused.pallas import ops
 
 _TABLE_SIZE = 1024  # Any work on arrays up to this size, as in a schedule, costs next to nothing.
 # `lax` does not export these everywhere.
-_ALSO_HARMLESS = {"stack", "unstack", "le_to", "lt_to", "pvary", "psum_invariant"}
+_ALSO_HARMLESS = {"stack", "unstack", "le_to", "lt_to", "reshard", "pvary", "psum_invariant"}
 
 
 def _is_scheduled(index: Value) -> bool:

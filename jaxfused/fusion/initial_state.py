@@ -21,6 +21,11 @@ def _is_undecided(leaf: Any) -> bool:
     return is_traced and shards.is_left_to_xla(jax.typeof(leaf).sharding.mesh)
 
 
+def _layout(leaf: Any) -> tuple[Any, ...]:
+    aval = jax.typeof(leaf)
+    return aval.shape, aval.weak_type, aval.sharding.spec, aval.manual_axis_type
+
+
 def sharded_as(state: Any, params: Any) -> Any:
     """The state, with each array tied to the parameter that has its shape and ends its path.
 
@@ -37,7 +42,8 @@ def sharded_as(state: Any, params: Any) -> Any:
         param = next((undecided[end] for end in ends if end in undecided), None)
         if param is None or not _is_float_array(leaf):
             return leaf
-        like = param.astype(leaf.dtype)
-        return lax.select(always, leaf, like) if jax.typeof(leaf) == jax.typeof(like) else leaf
+        if _layout(leaf) != _layout(param):
+            return leaf
+        return lax.select(always, leaf, param.astype(leaf.dtype))
 
     return jax.tree.map_with_path(tie, state)

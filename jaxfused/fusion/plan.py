@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -45,10 +44,8 @@ class Launch:
     @property
     def sizes(self) -> list[int]:
         """Of each leaf, on one device."""
-        return [
-            v.size if sharding is None else math.prod(sharding.shard_shape(v.aval.shape))
-            for v, sharding in zip(self.arrays[0], self.shardings, strict=True)
-        ]
+        leaves = zip(self.arrays[0], self.shardings, strict=True)
+        return [v.size // shards.count(sharding) for v, sharding in leaves]
 
 
 @dataclasses.dataclass(frozen=True)

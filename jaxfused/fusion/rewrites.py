@@ -40,6 +40,11 @@ def _drop_barrier(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value
     return None if any(v.is_array for v in inputs) else inputs
 
 
+def _drop_reshard(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+    """JAX adds some that move nothing, to give a constant a mesh."""
+    return inputs if inputs[0].aval.sharding.spec == eqn.outvars[0].aval.sharding.spec else None
+
+
 def _pieces(value: Value) -> Iterator[Value]:
     """What an array was stacked from."""
     value = before(value, "reshape")
@@ -97,6 +102,7 @@ def _inner_product(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Valu
 REWRITES: dict[str, Rewrite] = {
     **dict.fromkeys(["jaxfused_missed", "pvary"], lambda builder, eqn, inputs: inputs),
     "optimization_barrier": _drop_barrier,
+    "reshard": _drop_reshard,
     "add": _drop_zero,
     "or": _drop_zero,
     "dot_general": _inner_product,

@@ -45,13 +45,14 @@ def axes_of(sharding: NamedSharding) -> tuple[Hashable, ...]:
     return tuple(name for name, size in sharding.mesh.shape.items() if name in named and size > 1)
 
 
+def count(sharding: NamedSharding | None) -> int:
+    """The number of different shards."""
+    return math.prod(sharding.mesh.shape[name] for name in axes_of(sharding)) if sharding else 1
+
+
 def strongest(hints: Iterable[Hint | None]) -> Hint | None:
     """Of equal hints the finest, as in ZeRO: slicing an array is free, and gathering it is not."""
-
-    def strength(hint: Hint) -> tuple[Evidence, int]:
-        return hint.evidence, math.prod(hint.sharding.mesh.shape[a] for a in axes_of(hint.sharding))
-
-    return max(filter(None, hints), key=strength, default=None)
+    return max(filter(None, hints), key=lambda x: (x.evidence, count(x.sharding)), default=None)
 
 
 def open_axes(mesh: AbstractMesh) -> tuple[Hashable, ...]:

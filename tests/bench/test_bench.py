@@ -71,6 +71,14 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     assert re.search("small +jaxfused", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("name", [x for x in cases.CASES if x.startswith(("mesh-", "missed-"))])
+def test_each_mesh_and_each_miss_agrees_with_optax(name, monkeypatch, capsys):
+    case = dataclasses.replace(cases.CASES[name], shapes=lambda: [(40, 50)])
+    monkeypatch.setitem(cases.CASES, "small", case)
+    bench.main(["small", *QUICK])
+    assert re.search("small +jaxfused", capsys.readouterr().out)
+
+
 def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):
     class Wrong:
         clip_by_global_norm = optax.clip_by_global_norm

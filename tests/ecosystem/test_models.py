@@ -40,7 +40,7 @@ def test_linens_boxes_keep_their_names_and_the_kernels(kernels):
     assert specs["params"]["kernel"] == P(None, "x")
 
 
-def test_nnx_trains_partitioned_parameters_on_a_mesh():
+def test_nnx_trains_partitioned_parameters_on_a_mesh(emulated):
     @nnx.jit
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(error)(model))

@@ -1,6 +1,7 @@
-"""A mesh that spans two `jax.distributed` processes on this machine."""
+"""What takes several processes: a `jax.distributed` mesh, and the persistent compilation cache."""
 
 import contextlib
+import json
 import pathlib
 import socket
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import numpy as np
 
 from tests.support import references as ref
+from tests.support.meshes import MODES
 
 SCRIPT = pathlib.Path(__file__).with_name("two_processes.py")
 
@@ -37,3 +39,17 @@ def test_both_processes_share_the_norm_and_skip_together(tmp_path):
     for result in results:
         assert result["skipped"] == 1
         np.testing.assert_allclose(result["norm"], np.linalg.norm(last), rtol=1e-6)
+
+
+def test_the_cache_hits_in_every_mode_and_never_gives_another_kernel(kernels, tmp_path):
+    def hits(*rates):
+        command = sys.executable, "-m", "tests.ecosystem.cached_run", tmp_path, kernels.name, *rates
+        run = subprocess.run(command, cwd=SCRIPT.parents[2], stdout=subprocess.PIPE, check=True)
+        return json.loads(run.stdout.splitlines()[-1])
+
+    hits("0.1")
+    # The rate is a constant in the kernel, so two programs of a mode differ in nothing else.
+    found = hits("0.1", "0.2")
+    assert all(found[mode][0] for mode in MODES)
+    # `in_shardings` may give the program that the Auto mesh has just compiled.
+    assert not any(found[mode][1] for mode in MODES if mode != "in_shardings")

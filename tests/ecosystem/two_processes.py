@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxlib import _jax
 
 import jaxfused
+from jaxfused.fusion.route import emulate_kernels
 
 
 def main(port, rank, folder):
@@ -35,7 +36,8 @@ def main(port, rank, folder):
         for x in np.load(f"{folder}/inputs.npy")
     )
     tx = jaxfused.skip_nonfinite(
-        optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(0.1))
+        optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(0.1)),
+        implementation="pallas",
     )
 
     @jax.jit
@@ -56,4 +58,5 @@ def main(port, rank, folder):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with emulate_kernels():
+        main(*sys.argv[1:])

@@ -26,9 +26,9 @@ class Backend:
     def implementation(self):
         return "pallas" if self.planned else "xla"
 
-    def compile(self, fn, *args, launches=None, donate=()):
+    def compile(self, fn, *args, launches=None, donate=(), **options):
         """`launches` is the number that a planned backend must make; by default at least one."""
-        lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate).lower(*args)
+        lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate, **options).lower(*args)
         found = report.read(lowered.compiler_ir())
         self.launches, self.not_fused = found.launches, found.not_fused
         if self.planned:

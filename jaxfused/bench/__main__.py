@@ -57,7 +57,7 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
 
     baseline_ms, floor_ms = result["contestants"]["optax"]["median_ms"], result.get("floor_ms")
     return [
-        f"{name:22}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
+        f"{name:24}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
         f"{baseline_ms / r['median_ms']:9.2f}x{cell(floor_ms, '.3f', 10)}"
         f"{cell(result.get('floor_bytes'), '.0f', 7, r['median_ms'] * 1e6)}"
         f"{cell(r['compile_s'], '.1f', 11)}{cell(r['temporary_bytes'], '.2f', 10, 1e6)}"
@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     programs = {n: CASES[n].lower(args.steps) for n in args.cases if not CASES[n].compiles_alone}
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(timing.Program.compile, [p for ps in programs.values() for p in ps.values()]))
-    print(f"{'case':32}  ms/step  spread  vs optax  floor ms   GB/s  compile s   temp MB")
+    print(f"{'case':34}  ms/step  spread  vs optax  floor ms   GB/s  compile s   temp MB")
     for name in args.cases:
         if name not in programs:
             programs[name] = CASES[name].lower(args.steps)

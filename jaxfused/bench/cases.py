@@ -69,6 +69,9 @@ class TreeCase:
             contestants[name] = program.enter(
                 carry, (grads,), lambda carry: jax.tree.leaves(carry[0])
             )
+        if any(step.mode for step in self.workload.steps().values()):
+            for contestant in contestants.values():
+                contestant.advance()  # Under a mesh the second call is slow too.
         if self.donate and self.workload.torch and torch_peer.version():
             contestants["torch"] = torch_peer.enter(self.workload.torch, draw(0), grads, steps)
         return contestants

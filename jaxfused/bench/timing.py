@@ -37,6 +37,8 @@ class Program:
         donate: bool,
         mode: meshes.Mode | None = None,
     ) -> None:
+        step = meshes.spread(step, args, mode)
+
         def looped(carry: Any, *constants: Any) -> Any:
             def body(_: jax.Array, values: Any) -> Any:
                 # Without the barrier XLA would hoist the gradients' norm out of the loop.
@@ -47,8 +49,7 @@ class Program:
 
         self._calls, self._mode = 1 if loop else steps, mode
         started = time.perf_counter()
-        run = meshes.spread(looped if loop else step, args, mode)
-        jitted = jax.jit(run, donate_argnums=(0,) if donate else ())
+        jitted = jax.jit(looped if loop else step, donate_argnums=(0,) if donate else ())
         self._lowered = jitted.lower(*meshes.place(args, mode))
         self._compile_s = time.perf_counter() - started
 

@@ -1,6 +1,7 @@
 """The lowering of a fused function: the choice between the kernels and plain XLA."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend import core
@@ -10,8 +11,8 @@ from jaxfused.fusion import classify, missed, plan, report, traffic
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.execute import execute
 from jaxfused.fusion.graph import Kind
-from jaxfused.fusion.internals import lowering, placement
-from jaxfused.fusion.primitive import impose
+from jaxfused.fusion.internals import jaxprs, lowering, placement
+from jaxfused.fusion.primitive import fused_p, impose
 from jaxfused.fusion.route import Route
 from jaxfused.pallas import probe
 
@@ -31,30 +32,47 @@ def _obstacle(ctx: mlir.LoweringRuleContext, route: Route) -> str | None:
     return None
 
 
+def _cost_a_pass(avals: Sequence[Any], route: Route) -> bool:
+    return sum(aval.size for aval in avals if aval.size > 1) > _EXTRA_PASS_SHARE * route.elements
+
+
 def _miss(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None:
     """Why the kernels would be slower than XLA: they would force an extra pass over memory."""
     if route.miss:
         return route.miss
     if route.updates and not route.pruned:
         return routes.NOT_PRUNED
-    used = routes.CONTROL_FLOW if route.in_cond else routes.UPDATES_USED
-    for cause, avals in (
-        (used, jaxpr.out_avals[: route.updates]),
-        (routes.OLD_OR_NEW, lowering.selected_against_operands(ctx) if route.elements else []),
-    ):
-        if sum(aval.size for aval in avals if aval.size > 1) > _EXTRA_PASS_SHARE * route.elements:
-            return cause
+    if _cost_a_pass(jaxpr.out_avals[: route.updates], route):
+        return routes.CONTROL_FLOW if route.in_cond else routes.UPDATES_USED
+    if route.elements and _cost_a_pass(lowering.selected_against_operands(ctx), route):
+        return routes.OLD_OR_NEW
     return None
+
+
+def _may_write(eqn: Any) -> bool:
+    """Whether an equation is a fused function whose kernels are likely to write arrays."""
+    if eqn.primitive is not fused_p:
+        return False
+    route, results = eqn.params["route"], [v.aval for v in eqn.outvars]
+    misses = route.miss or _cost_a_pass(results[: route.updates], route)
+    return not misses and route.implementation != "xla" and any(x.size > 1 for x in results)
+
+
+def _would_keep_a_cond(chosen: plan.Plan) -> bool:
+    """Whether a plan's sums would be the only kernels in a branch. See `xla_sums`."""
+    if not chosen.launches or any(launch.stores for launch in chosen.launches):
+        return False
+    branch = lowering.innermost_branch()
+    return branch is not None and not any(map(_may_write, jaxprs.equations(branch)))
 
 
 def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
     for_dtype, for_operation = classify.left_to_xla(chosen.graph)
-    launched = any(stage.launches for stage in chosen.stages)
     forced = route.implementation == "pallas"
     for note in for_dtype + for_operation + traffic.left_to_xla(chosen.graph):
-        surprising = note in for_dtype or not launched
+        surprising = note in for_dtype or not chosen.launches
         report.add_note(ctx, f"On plain XLA: {note}.", warning=forced and surprising)
-    if route.hidden_cast and launched:
+    if route.hidden_cast and chosen.launches:
         report.add_note(ctx, routes.HIDDEN_CAST, warning=True)
     written = (sum(sum(x.sizes) for x in stage.launches if x.stores) for stage in chosen.stages)
     report.add_parameters(ctx, max(written))
@@ -83,12 +101,15 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
         return plain(miss)
     chosen = plan.make(jaxpr, lowering.buffers(ctx), placement.find(ctx), always_launch=forced)
     if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
-        if forced or not any(stage.launches for stage in chosen.stages):
+        if forced or not chosen.launches:
             return plain(routes.UNPLACED)
         report.add_note(
             ctx, f"Some leaves are on plain XLA, because {routes.UNPLACED}", warning=True
         )
     if miss:
         report.add_note(ctx, f"The kernels cost an extra pass, because {miss}", warning=False)
+    if not forced and _would_keep_a_cond(chosen):
+        chosen = chosen.on_xla()
+        report.add_note(ctx, routes.SUMS_IN_COND, warning=False)
     _report(ctx, chosen, route)
     return mlir.lower_fun(functools.partial(execute, chosen, emulate=route.emulate))(ctx, *args)

@@ -3,6 +3,7 @@
 It exists only while a plan is lowered.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +14,11 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxfused.fusion import report, shards
+from jaxfused.fusion import report, shards, xla_sums
 from jaxfused.fusion.internals import lowering, types
 from jaxfused.fusion.plan import Launch
-from jaxfused.pallas import emulation, tiling
-from jaxfused.pallas.spec import Columns, Program, Results
+from jaxfused.pallas import emulation
+from jaxfused.pallas.spec import Columns, Executor, Program, Results, Scalars
 
 launch_p = core.Primitive("jaxfused_launch")
 launch_p.multiple_results = True
@@ -50,38 +51,47 @@ def partials_spec(mesh: AbstractMesh) -> PartitionSpec:
     return PartitionSpec(None, shards.open_axes(mesh))
 
 
-def run(launch: Launch, scalars: Sequence[jax.Array], arrays: Columns, *, emulate: bool) -> Results:
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A launch without its values."""
+
+    program: Program
+    tree: Any
+    sizes: tuple[int, ...]
+    blocks: int
+    shardings: tuple[Any, ...]
+    executor: Executor
+
+
+def _kernel(program: Program, scalars: Scalars, arrays: Columns) -> Results:
+    from jaxfused.pallas import kernel  # Loads Mosaic GPU.
+
+    return kernel.run(program, scalars, arrays)
+
+
+def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
     """See `pallas.spec.Executor`."""
     operands, tree = jax.tree.flatten((scalars, arrays))
-    results = iter(
-        launch_p.bind(
-            *operands,
-            program=launch.program,
-            tree=tree,
-            sizes=tuple(launch.sizes),
-            shardings=tuple(launch.shardings),
-            emulate=emulate,
-        )
-    )
-    stored = [list(itertools.islice(results, len(arrays[0]))) for _ in launch.program.stores]
+    executor = xla_sums.run if launch.on_xla else emulation.run if emulate else _kernel
+    sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
+    call = _Call(launch.program, tree, sizes, launch.first_blocks[-1], shardings, executor)
+    results = iter(launch_p.bind(*operands, call=call))
+    stored = [list(itertools.islice(results, len(sizes))) for _ in launch.program.stores]
     return stored, list(results)
 
 
 @launch_p.def_abstract_eval
-def _types(
-    *avals: Any, program: Program, tree: Any, sizes: Any, shardings: Any, emulate: bool
-) -> list[Any]:
-    leaves, where = tree.unflatten(avals)[1][0], dict[str, Any]()
-    blocks = tiling.first_blocks(sizes, tiling.choose(program))[-1]
-    if shardings[0] is not None:
-        mesh = shardings[0].mesh
-        leaves = [x.update(sharding=s) for x, s in zip(leaves, shardings, strict=True)]
+def _types(*avals: Any, call: _Call) -> list[Any]:
+    leaves, blocks, where = call.tree.unflatten(avals)[1][0], call.blocks, dict[str, Any]()
+    if call.shardings[0] is not None:
+        mesh = call.shardings[0].mesh
+        leaves = [x.update(sharding=s) for x, s in zip(leaves, call.shardings, strict=True)]
         blocks *= math.prod(mesh.shape[name] for name in shards.open_axes(mesh))
         where = {"sharding": NamedSharding(mesh, partials_spec(mesh))}
-    stored = [x.update(dtype=d, weak_type=False) for d in program.stored_dtypes for x in leaves]
-    return stored + [
+    dtypes = call.program.stored_dtypes
+    return [x.update(dtype=dtype, weak_type=False) for dtype in dtypes for x in leaves] + [
         jax.core.ShapedArray((len(rows), blocks), accumulator.dtype, **where)
-        for accumulator, rows in program.partials_rows.items()
+        for accumulator, rows in call.program.partials_rows.items()
     ]
 
 
@@ -89,37 +99,27 @@ class _Reductions(dict):
     """The results of the read-only launches that a module has so far."""
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext,
-    *args: Any,
-    program: Program,
-    tree: Any,
-    sizes: Any,
-    shardings: Any,
-    emulate: bool,
-) -> Any:
-    if emulate:
-        executor = emulation.run
-    else:
-        from jaxfused.pallas.kernel import run as executor  # Loads Mosaic GPU.
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
+    program = call.program
 
     def local(*operands: jax.Array) -> Sequence[jax.Array]:
         with types.unchecked():
-            return jax.tree.leaves(executor(program, *tree.unflatten(operands)))
+            return jax.tree.leaves(call.executor(program, *call.tree.unflatten(operands)))
 
     def sharded(*operands: jax.Array) -> Sequence[jax.Array]:
-        mesh, specs = shardings[0].mesh, [sharding.spec for sharding in shardings]
-        scalars, columns = tree.unflatten(operands)
+        mesh, specs = call.shardings[0].mesh, [sharding.spec for sharding in call.shardings]
+        scalars, columns = call.tree.unflatten(operands)
         in_specs = [PartitionSpec()] * len(scalars) + specs * len(columns)
         out_specs = specs * len(program.stores) + [partials_spec(mesh)] * len(program.partials_rows)
         return on_shards(local, mesh, operands, in_specs, out_specs)
 
     # A logged norm and a clip's norm are traced apart, and meet here as the same launch.
     earlier = {} if program.stores else lowering.per_module(ctx, _Reductions)
-    key = program, shardings, lowering.current_block(), args
+    key = call, lowering.current_block(), args
     if key not in earlier:
-        earlier[key] = mlir.lower_fun(local if shardings[0] is None else sharded)(ctx, *args)
-        report.add_launch(ctx, program, sizes)
+        earlier[key] = mlir.lower_fun(local if call.shardings[0] is None else sharded)(ctx, *args)
+        if call.executor is not xla_sums.run:
+            report.add_launch(ctx, program, call.sizes)
     return earlier[key]
 
 

@@ -32,7 +32,7 @@ class Buffers:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A program and its leaves. Each field after `shardings` is a list of columns over leaves."""
+    """A program and its leaves. Each list of lists holds columns over the leaves."""
 
     program: Program
     shardings: list[NamedSharding | None]
@@ -40,12 +40,20 @@ class Launch:
     arrays: list[list[Value]]
     stores: list[list[Value]]
     reductions: list[list[Node]]
+    on_xla: bool = False  # See `xla_sums`.
 
     @property
     def sizes(self) -> list[int]:
         """Of each leaf, on one device."""
         leaves = zip(self.arrays[0], self.shardings, strict=True)
         return [v.size // shards.count(sharding) for v, sharding in leaves]
+
+    @property
+    def first_blocks(self) -> list[int]:
+        """See `tiling.first_blocks`."""
+        if self.on_xla:
+            return list(range(len(self.sizes) + 1))
+        return tiling.first_blocks(self.sizes, tiling.choose(self.program))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +68,18 @@ class Stage:
 class Plan:
     graph: Graph
     stages: list[Stage]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for stage in self.stages for launch in stage.launches]
+
+    def on_xla(self) -> "Plan":
+        """The same plan with no kernel. Its launches must only read."""
+        stages = [
+            Stage(stage.nodes, [dataclasses.replace(x, on_xla=True) for x in stage.launches])
+            for stage in self.stages
+        ]
+        return Plan(self.graph, stages)
 
 
 def _last_readers(

@@ -58,6 +58,10 @@ NOT_CUDA = f"the kernels need a program for NVIDIA GPUs alone. {ACCEPT_IT}"
 DEBUGGING = (
     "`jax_disable_jit`, `jax_debug_nans` or `jax_debug_infs` runs it one operation at a time."
 )
+SUMS_IN_COND = (
+    "On plain XLA: the sums in a `cond` whose other work is there too. A kernel for them alone "
+    "would keep XLA from merging the branches."
+)
 HIDDEN_CAST = (
     "A gradient is widened inside a nested `jit` or `remat`, so the wide copy reaches memory. "
     "Differentiate the loss without its own `jit`, or cast the parameters outside the `remat`."

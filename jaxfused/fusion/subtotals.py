@@ -16,7 +16,7 @@ from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Node
 from jaxfused.fusion.launch import on_shards, partials_spec
 from jaxfused.fusion.plan import Launch
-from jaxfused.pallas import ops, tiling
+from jaxfused.pallas import ops
 from jaxfused.pallas.spec import Accumulator, carrier
 
 _COLLECTIVES = {"add": lax.psum, "max": lax.pmax, "min": lax.pmin}
@@ -38,7 +38,7 @@ class _Runs:
         axes = [shards.axes_of(sharding) if sharding else () for sharding in launch.shardings]
         leaves = list(zip(owners, axes, strict=True))
         starts = [i for i, leaf in enumerate(leaves) if i == 0 or leaf != leaves[i - 1]]
-        firsts = tiling.first_blocks(launch.sizes, tiling.choose(launch.program))
+        firsts = launch.first_blocks
         self.accumulator = accumulator
         self.owners, self.axes = zip(*(leaves[i] for i in starts), strict=True)
         self._edges = np.array([[firsts[i]] for i in (*starts, -1)], np.int32)

@@ -7,7 +7,7 @@ import pytest
 
 import jaxfused
 from tests.support import references as ref
-from tests.support.backends import optax_step
+from tests.support.backends import lower_for_cuda, optax_step
 from tests.support.optimizers import matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -77,6 +77,14 @@ def test_these_miss_them_and_name_a_cure_that_works(kernels, make):
     ref.assert_close(ref.with_optax(jaxfused.fuse(tx), params, gradients), expected)
     cured = jaxfused.explain(jaxfused.fuse(tx), params)
     assert updates_in_place(cured.launches) and not cured.not_fused
+
+
+def test_a_cond_that_misses_them_holds_nothing_that_keeps_xla_from_merging_its_branches():
+    tx, (params, _) = MISS_IT["apply_if_finite"](jaxfused), problem(None)
+    with pytest.warns(jaxfused.NotFusedWarning):
+        lowered = lower_for_cuda(jax.jit(optax_step(tx)), params, tx.init(params), params)
+    text = lowered.as_text()
+    assert "stablehlo.case" in text and "mosaic_gpu" not in text and "barrier" not in text
 
 
 def test_extra_arguments_pass_ours_on_the_way_to_optaxs():

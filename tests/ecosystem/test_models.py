@@ -76,5 +76,6 @@ def test_equinox_trains_the_filtered_part_of_a_module(kernels):
 
     # A module of booleans is callable, and still a mask.
     ours, theirs = (x(weight_decay=0.5, mask=matrices(params)) for x in OPTIMIZERS)
-    ref.assert_close(kernels.run(lambda p: run(ours, p), params), run(theirs, params))
+    with jax.default_matmul_precision("highest"):  # Adam magnifies a GPU's coarse products.
+        ref.assert_close(kernels.run(lambda p: run(ours, p), params), run(theirs, params))
     assert not kernels.not_fused

@@ -11,8 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
+from jaxfused.fusion import report
 from tests.support import references as ref
-from tests.support.backends import first_step, lower_for_cuda
+from tests.support.backends import first_step, lower_for_cuda, optax_step
 from tests.support.meshes import collectives, grid, line, place
 from tests.support.optimizers import clip_adamw
 
@@ -69,6 +70,14 @@ def test_data_parallel_replicas_take_the_step_of_the_mean_gradient(compile, mode
         )
     args = jax.device_get(PARAMS), jax.device_put(stacked, NamedSharding(line(), P("x")))
     ref.assert_close(compile(mapped, *args, launches=2)(*args), expected)
+
+
+@pytest.mark.parametrize("donated, in_place", [((0, 1), 3), ((), 0)])
+def test_pmap_overwrites_only_what_is_donated(emulated, donated, in_place):
+    tx, params = clip_adamw(), jnp.ones((8, 5))
+    mapped = jax.pmap(optax_step(tx), donate_argnums=donated, backend="cpu")
+    lowered = mapped.lower(*jax.device_get((params, jax.vmap(tx.init)(params), params)))
+    assert report.read(lowered.compiler_ir()).launches[-1].in_place == in_place
 
 
 def test_axis_name_counts_each_element_of_a_mixed_layout_once_and_skips_together(compile):

@@ -1,6 +1,8 @@
 """What a lowering rule can learn about the program around its equation."""
 
+import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
@@ -81,6 +83,15 @@ def program_shardings() -> tuple[Sequence[Any], Sequence[Any]]:
     """Those of the program's arguments, after its constants, and of its results."""
     *_, outermost = _frames()
     return outermost.f_locals["arg_shardings"] or (), outermost.f_locals["result_shardings"] or ()
+
+
+def innermost_branch() -> Any:
+    """The jaxpr of the nearest branch of a `cond` around the equation, or None."""
+    with contextlib.suppress(*UNKNOWN_JAX):
+        for (jaxpr, _), (_, caller) in itertools.pairwise(enclosing()):
+            if caller.primitive.name == "cond":
+                return jaxpr
+    return None
 
 
 def _after(jaxpr: Any, eqn: Any) -> list[Any]:

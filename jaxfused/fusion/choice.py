@@ -7,7 +7,7 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import classify, missed, plan, report, traffic
+from jaxfused.fusion import classify, missed, plan, report, shards, traffic
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.execute import execute
 from jaxfused.fusion.graph import Kind
@@ -66,6 +66,14 @@ def _would_keep_a_cond(chosen: plan.Plan) -> bool:
     return branch is not None and not any(map(_may_write, jaxprs.equations(branch)))
 
 
+def _holds_a_barrier_in_a_cond(ctx: mlir.LoweringRuleContext, jaxpr: Any) -> bool:
+    """Only XLA's GPU back end merges branches, and a plan needs static shapes."""
+    if not lowering.is_for_gpu(ctx) or ctx.module_context.shape_poly_state.dim_vars:
+        return False
+    names = (eqn.primitive.name for eqn in jaxprs.equations(jaxpr))
+    return lowering.innermost_branch() is not None and "optimization_barrier" in names
+
+
 def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
     for_dtype, for_operation = classify.left_to_xla(chosen.graph)
     forced = route.implementation == "pallas"
@@ -82,10 +90,16 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     """The lowering rule. It depends on the program around the equation, so it cannot be cached."""
     ctx = ctx.replace(avals_in=jaxpr.in_avals)
 
+    def run(chosen: plan.Plan) -> Any:
+        return mlir.lower_fun(functools.partial(execute, chosen, emulate=route.emulate))(ctx, *args)
+
     def plain(cause: str | None = None) -> Any:
         if cause:
             missed.at_lowering(ctx, route, cause)
-        return mlir.lower_fun(core.jaxpr_as_fun(impose(jaxpr, "xla")))(ctx, *args)
+        on_xla = impose(jaxpr, "xla")
+        if _holds_a_barrier_in_a_cond(ctx, on_xla):
+            return run(plan.without_barriers(on_xla))
+        return mlir.lower_fun(core.jaxpr_as_fun(on_xla))(ctx, *args)
 
     if route.implementation == "xla":
         if lowering.is_for_gpu(ctx):
@@ -109,7 +123,10 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     if miss:
         report.add_note(ctx, f"The kernels cost an extra pass, because {miss}", warning=False)
     if not forced and _would_keep_a_cond(chosen):
-        chosen = chosen.on_xla()
         report.add_note(ctx, routes.SUMS_IN_COND, warning=False)
+        # Our own all-reduce would keep the `cond` too. XLA adds its own after merging the branches.
+        if any(shards.count(x) > 1 for launch in chosen.launches for x in launch.shardings):
+            return plain()
+        return run(chosen.on_xla())
     _report(ctx, chosen, route)
-    return mlir.lower_fun(functools.partial(execute, chosen, emulate=route.emulate))(ctx, *args)
+    return run(chosen)

@@ -74,7 +74,7 @@ class Plan:
         return [launch for stage in self.stages for launch in stage.launches]
 
     def on_xla(self) -> "Plan":
-        """The same plan with no kernel. Its launches must only read."""
+        """The same plan with no kernel. Its launches must only read. See `xla_sums`."""
         stages = [
             Stage(stage.nodes, [dataclasses.replace(x, on_xla=True) for x in stage.launches])
             for stage in self.stages
@@ -229,3 +229,9 @@ def make(
         stages.append((nodes, recipes))
     allocator = _Allocator(graph, free, homes, _last_readers(graph, stages))
     return Plan(graph, [Stage(nodes, _group(recipes, allocator)) for nodes, recipes in stages])
+
+
+def without_barriers(jaxpr: Any) -> Plan:
+    """A plan that leaves all to XLA, and only drops the barriers on scalars. See `xla_sums`."""
+    graph = build(jaxpr, {"optimization_barrier": REWRITES["optimization_barrier"]})
+    return Plan(graph, [Stage(graph.nodes, [])])

@@ -4,10 +4,14 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxfused
+from tests.support import optimizers
 from tests.support import references as ref
 from tests.support.backends import lower_for_cuda, optax_step
+from tests.support.meshes import line
 from tests.support.optimizers import matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -79,12 +83,14 @@ def test_these_miss_them_and_name_a_cure_that_works(kernels, make):
     assert updates_in_place(cured.launches) and not cured.not_fused
 
 
-def test_a_cond_that_misses_them_holds_nothing_that_keeps_xla_from_merging_its_branches():
-    tx, (params, _) = MISS_IT["apply_if_finite"](jaxfused), problem(None)
-    with pytest.warns(jaxfused.NotFusedWarning):
-        lowered = lower_for_cuda(jax.jit(optax_step(tx)), params, tx.init(params), params)
-    text = lowered.as_text()
-    assert "stablehlo.case" in text and "mosaic_gpu" not in text and "barrier" not in text
+@pytest.mark.filterwarnings("ignore::jaxfused.NotFusedWarning")
+@pytest.mark.parametrize("implementation, spec", [(None, P()), (None, P("x")), ("xla", P())])
+def test_a_cond_on_xla_holds_nothing_that_keeps_xla_from_merging_its_branches(implementation, spec):
+    tx = optax.apply_if_finite(optimizers.clip_adamw(implementation), 3)
+    params = jax.device_put(jnp.ones((8, 5)), NamedSharding(line(), spec))
+    text = lower_for_cuda(jax.jit(optax_step(tx)), params, tx.init(params), params).as_text()
+    assert "stablehlo.case" in text
+    assert not any(word in text for word in ("mosaic_gpu", "barrier", "all_reduce"))
 
 
 def test_extra_arguments_pass_ours_on_the_way_to_optaxs():

@@ -46,8 +46,8 @@ def global_norm(
 
     Inside `shard_map` or `pmap` the norm is that of the local arrays, unless `axis_name` gives the
     axis, or a tuple of the axes, over which they are sharded. A leaf that `shard_map` knows to be
-    replicated counts once. `pmap` and `check_vma=False` know nothing of the kind, so there every
-    device's copy counts: leave `axis_name` out for gradients from `pmean`.
+    replicated counts once. `pmap`, `vmap` and `check_vma=False` know nothing of the kind, so there
+    every copy counts: leave `axis_name` out for gradients from `pmean`.
 
     Differs from optax: the result is float32, or float64 if a leaf is, and no square overflows or
     underflows on the way.

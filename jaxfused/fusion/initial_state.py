@@ -9,21 +9,29 @@ from jax.tree_util import KeyPath
 
 from jaxfused import _trees
 from jaxfused.fusion import shards
-from jaxfused.pallas import ops
 
 
-def _is_float_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.dtype in ops.FLOATS and leaf.ndim > 0
+def _can_be_tied(leaf: Any) -> bool:
+    if not isinstance(leaf, jax.Array) or not leaf.ndim:
+        return False
+    on_device = jax.typeof(leaf).memory_space == jax.memory.Space.Device
+    return on_device and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _is_undecided(leaf: Any) -> bool:
-    is_traced = isinstance(leaf, jax.core.Tracer) and _is_float_array(leaf)
+    is_traced = isinstance(leaf, jax.core.Tracer) and _can_be_tied(leaf)
     return is_traced and shards.is_left_to_xla(jax.typeof(leaf).sharding.mesh)
 
 
 def _layout(leaf: Any) -> tuple[Any, ...]:
     aval = jax.typeof(leaf)
-    return aval.shape, aval.weak_type, aval.sharding.spec, aval.manual_axis_type
+    return (
+        aval.shape,
+        aval.weak_type,
+        aval.sharding.spec,
+        aval.manual_axis_type,
+        jnp.iscomplexobj(leaf),
+    )
 
 
 def sharded_as(state: Any, params: Any) -> Any:
@@ -40,7 +48,7 @@ def sharded_as(state: Any, params: Any) -> Any:
     def tie(path: KeyPath, leaf: Any) -> Any:
         ends = (path[start:] for start in range(len(path) + 1))
         param = next((undecided[end] for end in ends if end in undecided), None)
-        if param is None or not _is_float_array(leaf):
+        if param is None or not _can_be_tied(leaf):
             return leaf
         if _layout(leaf) != _layout(param):
             return leaf

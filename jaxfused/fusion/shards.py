@@ -29,6 +29,7 @@ class Hint(NamedTuple):
 
     evidence: Evidence
     sharding: NamedSharding
+    of_argument: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +46,34 @@ def axes_of(sharding: NamedSharding) -> tuple[Hashable, ...]:
     return tuple(name for name, size in sharding.mesh.shape.items() if name in named and size > 1)
 
 
+def dimensions(sharding: NamedSharding, rank: int) -> tuple[tuple[Hashable, ...], ...]:
+    """For each dimension of an array, the axes that split it."""
+    splitting, spec = axes_of(sharding), tuple(sharding.spec)
+    spec += (None,) * (rank - len(spec))
+    return tuple(tuple(a for a in jax.tree.leaves(axes) if a in splitting) for axes in spec)
+
+
 def count(sharding: NamedSharding | None) -> int:
     """The number of different shards."""
     return math.prod(sharding.mesh.shape[name] for name in axes_of(sharding)) if sharding else 1
 
 
 def strongest(hints: Iterable[Hint | None]) -> Hint | None:
-    """Of equal hints the finest, as in ZeRO: slicing an array is free, and gathering it is not."""
-    return max(filter(None, hints), key=lambda x: (x.evidence, count(x.sharding)), default=None)
+    """That of a sharded argument, which should stay where it is.
+
+    Of otherwise equal hints the finest wins, as in ZeRO: a slice is free, and a gather is not.
+    """
+
+    def strength(hint: Hint) -> tuple[bool, Evidence, int]:
+        pieces = count(hint.sharding)
+        return hint.of_argument and pieces > 1, hint.evidence, pieces
+
+    return max(filter(None, hints), key=strength, default=None)
 
 
 def open_axes(mesh: AbstractMesh) -> tuple[Hashable, ...]:
-    """The axes that no `shard_map` or `pmap` has taken."""
-    return tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+    """The axes that no `shard_map` or `pmap` has taken. XLA nests Auto ones in Explicit ones."""
+    return *mesh.explicit_axes, *mesh.auto_axes
 
 
 def is_left_to_xla(mesh: AbstractMesh) -> bool:
@@ -66,11 +82,11 @@ def is_left_to_xla(mesh: AbstractMesh) -> bool:
     return any(kind == AxisType.Auto and size > 1 for kind, size in kinds)
 
 
-def hint_from(sharding: Any, evidence: Evidence) -> Hint | None:
+def hint_from(sharding: Any, evidence: Evidence, *, of_argument: bool = False) -> Hint | None:
     """None unless the sharding is named, and settles every dimension."""
     if not isinstance(sharding, NamedSharding) or PartitionSpec.UNCONSTRAINED in sharding.spec:
         return None
-    return Hint(evidence, sharding)
+    return Hint(evidence, sharding, of_argument)
 
 
 def _fitted(sharding: NamedSharding | None, value: Value, mesh: AbstractMesh) -> Any:
@@ -80,9 +96,8 @@ def _fitted(sharding: NamedSharding | None, value: Value, mesh: AbstractMesh) ->
         return None
     if axes_of(sharding) and sharding.mesh.shape_tuple != mesh.shape_tuple:
         return None
-    kept = set(axes_of(sharding)).intersection(open_axes(mesh))
-    spec = [tuple(a for a in jax.tree.leaves(axes) if a in kept) for axes in sharding.spec]
-    spec += [()] * (value.aval.ndim - len(spec))
+    kept = open_axes(mesh)
+    spec = [tuple(a for a in axes if a in kept) for axes in dimensions(sharding, value.aval.ndim)]
     ways = [math.prod(mesh.shape[a] for a in axes) for axes in spec]
     if any(n % way for n, way in zip(value.aval.shape, ways, strict=True)):
         return None
@@ -109,7 +124,7 @@ def assign(graph: Graph, placement: Placement) -> None:
             ):
                 hints[regions.of(value)].append(hint_from(node.eqn.params["sharding"], evidence))
     chosen = {region: hint.sharding for region in hints if (hint := strongest(hints[region]))}
-    by_hint, lost = is_left_to_xla(placement.mesh), set()
+    by_hint, lost = placement.mesh.empty or is_left_to_xla(placement.mesh), set()
     fitted: dict[Hashable, Any] = {}
     for value in {v for values in arrays.values() for v in values}:
         sharding = chosen.get(regions.of(value)) if by_hint else value.aval.sharding

@@ -50,7 +50,8 @@ def spread(leaves: Sequence[Any], axis_name: AxisName) -> Spread:
         return Spread((), (1,) * len(leaves))
     names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
     sizes = {name: _size(name) for name in names}
-    typed = {name for name in names if name in _varying(lax.axis_index(name))}
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    typed = {name for name in names if name in manual and name in _varying(lax.axis_index(name))}
     same_along = [typed - _varying(leaf) for leaf in leaves]
     axes = tuple(name for name in sizes if not all(name in same for same in same_along))
     return Spread(axes, tuple(math.prod(sizes[a] for a in axes if a in s) for s in same_along))

@@ -74,7 +74,7 @@ def expected():
 @pytest.mark.parametrize(
     "kinds, layout",
     [((kind,), layout) for kind in (AUTO, EXPLICIT) for layout in LAYOUTS]
-    + [((EXPLICIT, AUTO), "mixed")],
+    + [((EXPLICIT, AUTO), "mixed"), ((AUTO, EXPLICIT), "tensor")],
     ids=str,
 )
 def test_each_device_works_on_its_shards_and_the_norm_is_one_all_reduce(
@@ -228,13 +228,13 @@ def test_uneven_shards_stay_on_xla_and_their_padding_out_of_the_norms(emulated):
         return first_step(make(jaxfused))(*jax.lax.with_sharding_constraint(args, rows))
 
     args = jax.device_put((params, grads), NamedSharding(rows.mesh, P()))
-    with pytest.warns(jaxfused.NotFusedWarning, match="Some leaves .* divides them evenly"):
+    with pytest.warns(jaxfused.NotFusedWarning, match="Some leaves .* are uneven"):
         got = emulated.run(step, *args)
     ref.assert_close(got, ref.with_optax(make(optax), params, [grads]))
     assert {(x.leaves, x.elements) for x in emulated.launches} == {(1, 8)}
 
 
-@pytest.mark.parametrize("cause", ["unplaced", "unknown JAX"])
+@pytest.mark.parametrize("cause", ["unplaced", "no mesh in any type", "unknown JAX"])
 def test_without_known_shards_xla_does_the_work_and_says_so(emulated, monkeypatch, cause):
     batch = jax.device_put(jnp.ones(8), NamedSharding(line(), P("x")))
     args = jax.device_get((PARAMS, GRADIENTS[0]))
@@ -243,14 +243,69 @@ def test_without_known_shards_xla_does_the_work_and_says_so(emulated, monkeypatc
         monkeypatch.delattr(lowering, "program_shardings")
 
     def step(tx):
-        return lambda params, grads, x: first_step(tx)(params, optax.tree.scale(x.mean(), grads))
+        def run(params, grads, x):
+            scale = 1.0 if cause == "no mesh in any type" else x.mean()
+            return first_step(tx)(params, optax.tree.scale(scale, grads)), x.sum()
+
+        return run
 
     with pytest.warns(jaxfused.NotFusedWarning, match="`jax.device_put`") as caught:
-        got = emulated.run(step(clip_adamw()), *args, batch, launches=0)
+        got, _ = emulated.run(step(clip_adamw()), *args, batch, launches=0)
     assert len(caught) == 1
     ref.assert_close(got, ref.with_optax(ref.optax_clip_adamw(), PARAMS, GRADIENTS[:1]))
     with pytest.raises(ValueError, match="implementation='pallas'"):
         jax.jit(step(clip_adamw("pallas"))).lower(*args, batch)
+
+
+def average(slow, fast):
+    return 0.9 * slow + 0.1 * fast
+
+
+def square(spec):
+    return jax.device_put(jnp.arange(64.0).reshape(8, 8), NamedSharding(grid(AUTO), spec))
+
+
+def test_a_function_that_is_lowered_once_for_two_layouts_moves_neither(emulated):
+    fused = jax.jit(jaxfused.fuse_fn(average))
+    tree = [square(P("data", "model")), square(P("model", "data"))]
+
+    def each(slow, fast):
+        return list(map(fused, slow, fast))
+
+    with pytest.warns(jaxfused.NotFusedWarning, match="not known how XLA will shard"):
+        assert not collectives(emulated.compile(each, tree, tree, launches=0))
+    fused, same = jax.jit(jaxfused.fuse_fn(average)), [tree[0]] * 2
+    assert not collectives(emulated.compile(each, same, same, launches=1))
+
+
+@pytest.mark.parametrize("how", ["in_shardings", "device_put", "constraint"])
+def test_a_sharding_that_is_stated_inside_the_program_counts(emulated, how):
+    rows, fused = NamedSharding(grid(AUTO), P("data")), jaxfused.fuse_fn(average)
+    step = {
+        "in_shardings": jax.jit(fused, in_shardings=rows),
+        "device_put": lambda x, y: fused(jax.device_put(x, rows), y),
+        "constraint": lambda x, y: fused(jax.lax.with_sharding_constraint(x, rows), y),
+    }[how]
+    assert not collectives(emulated.compile(step, square(P()), square(P())))
+    assert [x.elements for x in emulated.launches] == [16]
+
+
+def test_a_sharded_argument_keeps_its_layout_beside_a_finer_constraint(emulated):
+    def step(slow, fast):
+        fine = NamedSharding(grid(AUTO), P("model", "data"))
+        return jaxfused.fuse_fn(average)(slow, jax.lax.with_sharding_constraint(fast, fine))
+
+    slow = square(P("data"))
+    assert emulated.run(step, slow, square(P())).sharding.is_equivalent_to(slow.sharding, 2)
+
+
+def test_init_under_jit_takes_complex_parameters_and_those_on_the_host():
+    rows = NamedSharding(grid(AUTO), P("data"))
+    params = {"complex": square(P("data")) * 1j}
+    init = jax.jit(jaxfused.adam(0.1).init)
+    assert_sharded_as(init(params), params)
+    on_host = jax.device_put(np.ones((8, 8), "float32"), rows.with_memory_kind("pinned_host"))
+    assert not np.any(init(on_host)[0].mu)
 
 
 def test_a_frozen_leaf_keeps_its_sharding():

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxfused
 from jaxfused.fusion import report
+from jaxfused.transforms import devices
 from tests.support import references as ref
 from tests.support.backends import first_step, lower_for_cuda, optax_step
 from tests.support.meshes import collectives, grid, line, place
@@ -157,6 +158,18 @@ def test_a_collective_and_a_loop_inside_a_fused_function_run_beside_the_kernels(
     args = np.random.default_rng(0).normal(size=(2, 8, 5)).astype("float32")
     got = emulated.run(mapped(jaxfused.fuse_fn(step)), *args, launches=2)
     ref.assert_close(got, jax.jit(mapped(step))(*args))
+
+
+def test_the_axis_of_a_vmap_in_a_shard_map_is_not_taken_for_a_replicated_one():
+    found = []
+
+    def member(x):
+        found.append(devices.spread([x], ("x", "members")))
+        return x
+
+    mapped = jax.vmap(member, axis_name="members")
+    jax.shard_map(mapped, mesh=line(), in_specs=P("x"), out_specs=P("x"))(np.ones((16, 2)))
+    assert found == [devices.Spread(("x", "members"), (1,))]
 
 
 def test_a_mesh_axis_may_have_any_name():

@@ -93,6 +93,12 @@ def test_a_cond_on_xla_holds_nothing_that_keeps_xla_from_merging_its_branches(im
     assert not any(word in text for word in ("mosaic_gpu", "barrier", "all_reduce"))
 
 
+def test_a_cond_on_a_constant_keeps_the_norms_kernel():
+    tx = MISS_IT["MultiSteps"](jaxfused)
+    (norm,) = jaxfused.explain(tx, ref.problem(SHAPES)[0]).launches
+    assert norm.sums and not norm.writes
+
+
 def test_extra_arguments_pass_ours_on_the_way_to_optaxs():
     def run(x):
         tx = optax.chain(clip_adamw(x), optax.contrib.reduce_on_plateau(0.5, patience=1))

@@ -86,10 +86,13 @@ def program_shardings() -> tuple[Sequence[Any], Sequence[Any]]:
 
 
 def innermost_branch() -> Any:
-    """The jaxpr of the nearest branch of a `cond` around the equation, or None."""
+    """The jaxpr of the nearest branch of a `cond` around the equation, or None.
+
+    A `cond` on a constant, as in `optax.MultiSteps`, does not count: XLA removes it at once.
+    """
     with contextlib.suppress(*UNKNOWN_JAX):
         for (jaxpr, _), (_, caller) in itertools.pairwise(enclosing()):
-            if caller.primitive.name == "cond":
+            if caller.primitive.name == "cond" and not isinstance(caller.invars[0], core.Literal):
                 return jaxpr
     return None
 

@@ -2,6 +2,7 @@
 
 from jaxfused._api.adam_family import adam, adamw, adan, amsgrad, lamb, scale_by_adam
 from jaxfused._api.gradients import clip_by_global_norm, global_norm, skip_nonfinite
+from jaxfused._api.muon import muon
 from jaxfused._api.other_optimizers import adagrad, lion, rmsprop, set_to_zero, sgd
 from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion.explanation import explain
@@ -26,6 +27,7 @@ __all__ = [
     "global_norm",
     "lamb",
     "lion",
+    "muon",
     "rmsprop",
     "scale_by_adam",
     "set_to_zero",

@@ -26,6 +26,11 @@ def is_numeric(leaf: Any) -> bool:
     return is_array(leaf) or isinstance(leaf, int | float | complex)
 
 
+def is_function(tree: Any) -> bool:
+    """Whether an argument is a function of a tree. An Equinox module of options is not."""
+    return callable(tree) and all(map(callable, jax.tree.leaves(tree) or [None]))
+
+
 _ARRAY = object()
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import serialization
+from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from tests.support import references as ref
@@ -42,6 +43,13 @@ LAYOUTS = {
     "lamb": jaxfused.lamb(0.1),
     "adan": jaxfused.adan(0.1),
     "lion": jaxfused.lion(0.1),
+    "muon": jaxfused.muon(SCHEDULE),
+    "muon_beside_adam": jaxfused.muon(
+        0.1,
+        "dion",
+        weight_decay_mask=lambda tree: jax.tree.map(lambda _: True, tree),
+        muon_weight_dimension_numbers=dict.fromkeys(PARAMS) | {"float32": MuonDimensionNumbers()},
+    ),
     "rmsprop": jaxfused.rmsprop(0.1),
     "rmsprop_corrected": jaxfused.rmsprop(0.1, bias_correction=True),
     "rmsprop_centered_momentum": jaxfused.rmsprop(0.1, centered=True, momentum=0.9),

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxfused.fusion.graph import Graph, Kind, Node, Value, live
+from jaxfused.fusion.graph import Graph, Kind, Node, Value, is_apart, live
 from jaxfused.pallas import ops
 
 # Each reduction, and the primitive that does the same to a pair.
@@ -147,7 +147,7 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     by_operation: collections.Counter[str] = collections.Counter()
     for node in graph.nodes:
         arrays = [v for v in node.arrays if v not in graph.uniform]
-        if node.kind is not Kind.XLA or not arrays:
+        if node.kind is not Kind.XLA or not arrays or is_apart(node.eqn):
             continue
         name = node.name
         refused = next(

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxfused import _trees
+from jaxfused import _groups, _trees
 from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion import report
 from jaxfused.fusion.report import LaunchFacts
@@ -52,12 +52,14 @@ class Explanation:
         parameters: How many elements the launches update or, if they only sum, read.
         not_fused: What stays on plain XLA or costs extra, and why.
         runs_here: Whether this machine has a GPU on which the kernels work.
+        groups: For Muon, the paths of the leaves under "muon" and under "adam". Otherwise empty.
     """
 
     launches: tuple[LaunchFacts, ...]
     parameters: int
     not_fused: tuple[str, ...]
     runs_here: bool
+    groups: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def bytes_per_parameter(self) -> float:
@@ -81,6 +83,9 @@ class Explanation:
         notes = list(self.not_fused)
         if not self.launches and not notes:
             notes.append("Nothing here gives jaxfused arrays to work on.")
+        for name, paths in self.groups.items():
+            listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
+            notes.append(f"{name.capitalize()} takes {listed}.")
         if self.launches and not self.runs_here:
             notes.append("This machine has no such GPU, so here the step runs on plain XLA.")
         return notes
@@ -167,7 +172,7 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NotFusedWarning)  # The explanation holds them.
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        if hasattr(target, "init") and hasattr(target, "update"):
+        if is_tx := hasattr(target, "init") and hasattr(target, "update"):
             if len(args) != 1:
                 raise TypeError(
                     "`explain(tx, params)` takes the parameters alone, "
@@ -186,4 +191,5 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         found.parameters or sum(launch.elements for launch in found.launches),
         tuple(found.not_fused),
         runs_here=bool(probe.gpus()) and probe.failure() is None,
+        groups=_groups.find(traced.args_info if is_tx else (args, kwargs)),
     )

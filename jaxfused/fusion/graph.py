@@ -93,12 +93,25 @@ def before(value: Value, *names: str) -> Value:
     return value
 
 
+def apart(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a call that stays one node on XLA, whatever the `implementation` around it."""
+
+    def jaxfused_apart(*args: Any) -> Any:
+        return fn(*args)
+
+    return jax.jit(jaxfused_apart)
+
+
+def is_apart(eqn: Any) -> bool:
+    return eqn.primitive.name == "jit" and eqn.params["name"] == "jaxfused_apart"
+
+
 def callee(eqn: Any) -> Any:
     """The jaxpr that an equation does nothing but call, else None."""
     name = eqn.primitive.name
     if name not in CALLS or (name == "jaxfused" and eqn.params["route"].implementation == "xla"):
         return None
-    return eqn.params[CALLS[name]]
+    return None if is_apart(eqn) else eqn.params[CALLS[name]]
 
 
 # A rewrite gives an equation's results in other terms, or None to keep the equation.

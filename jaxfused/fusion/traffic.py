@@ -4,7 +4,7 @@ XLA does elementwise work in the same loop as the broadcast, the row sum or the 
 to it. A kernel in the middle would force its operands and results into memory.
 """
 
-from jaxfused.fusion.graph import Graph, Kind, Node, Value
+from jaxfused.fusion.graph import Graph, Kind, Node, Value, is_apart
 from jaxfused.fusion.regions import Regions
 
 # XLA too has the operands and results of these in memory.
@@ -18,6 +18,7 @@ def _opaque_nodes(graph: Graph) -> set[Node]:
         node
         for node in graph.nodes
         if node.name in _OPAQUE
+        or is_apart(node.eqn)
         or (node.eqn.effects and node.name != "cond")
         or (node.name in ("reshard", "sharding_constraint") and not ends.isdisjoint(node.arrays))
     }

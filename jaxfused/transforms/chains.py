@@ -86,8 +86,6 @@ def with_decay(
 ) -> optax.GradientTransformationExtraArgs:
     """`make(decay_link, mask)`, where a mask that is a function sees the parameters unwidened."""
     hyperparameters.check_finite_or_schedule("weight_decay", weight_decay)
-    # An Equinox module of booleans is callable too, but its leaves are not.
-    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask) or [None]))
 
     def masked_by(mask: Any) -> optax.GradientTransformationExtraArgs:
         return make(optax.add_decayed_weights(weight_decay, mask), mask)
@@ -96,7 +94,7 @@ def with_decay(
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         tx = whole
-        if is_function and params is not None:
+        if _trees.is_function(mask) and params is not None:
             _trees.check_paths(updates, params, "params")
             leaves = _trees.by_path(params)
             tx = masked_by(mask(jax.tree.map_with_path(lambda path, _: leaves[path], updates)))

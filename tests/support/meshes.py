@@ -1,6 +1,7 @@
 """Meshes, and the ways to run one step on them."""
 
 import collections
+import math
 import re
 
 import jax
@@ -35,6 +36,14 @@ def place(tree, mesh, specs):
 def collectives(compiled):
     names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
     return collections.Counter(re.findall(rf" ({names})(?:-start)?\(", compiled.as_text()))
+
+
+def elements_moved(compiled):
+    """The size of the results of all collectives."""
+    names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    results = " ".join(re.findall(rf"= (.*) (?:{names})\(", compiled.as_text()))
+    shapes = re.findall(r"\[([\d,]*)\]", results)
+    return sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)
 
 
 def clip_adamw_in(mode, devices, params, grads, rate=0.1):

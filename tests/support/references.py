@@ -55,6 +55,15 @@ def numpy_adamw(params, gradients, rate, max_norm=np.inf, decay=1e-4, b1=0.9, b2
     return p, m, v
 
 
+def numpy_newton_schulz(x, rows=((3.4445, -4.775, 2.0315),) * 5):
+    """The iteration, done on the singular values."""
+    u, s, vt = np.linalg.svd(np.asarray(x, np.float64), full_matrices=False)
+    s = s / (np.sqrt((s**2).sum()) + 1e-8)
+    for a, b, c in rows:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vt
+
+
 def assert_close(got, expected, tolerance=None):
     """The same tree and shapes, and each leaf within a share of its largest element."""
     assert jax.tree.structure(got) == jax.tree.structure(expected)

@@ -1,0 +1,244 @@
+"""Muon: orthogonalized momentum for matrices, beside AdamW for the other leaves."""
+
+import functools
+from collections.abc import Callable, Container, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import KeyPath
+from optax.contrib import MuonState
+
+from jaxfused import _trees
+from jaxfused.transforms import (
+    chains,
+    hyperparameters,
+    leafwise,
+    matrices,
+    newton_schulz,
+    orthogonalize,
+    precision,
+)
+from jaxfused.transforms.hyperparameters import correction
+from jaxfused.transforms.matrices import View
+from jaxfused.transforms.orthogonalize import HEADROOM
+
+STANDARD = (3.4445, -4.7750, 2.0315)
+_PRESETS = {
+    "standard": STANDARD,
+    "dion": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+# Wraps a function, with no change to its results, so that it stays in one piece.
+Apart = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Settings(NamedTuple):
+    ns_coeffs: Any
+    ns_steps: Any
+    beta: Any
+    eps: Any
+    mu_dtype: Any
+    nesterov: bool
+    adaptive: bool
+    preconditioning: str
+    consistent_rms: Any
+    ns_dtype: Any
+
+
+def _checked_steps(value: Any) -> Any:
+    known = hyperparameters.known_value("ns_steps", value)
+    if known is not None and not (known >= 1 and known.is_integer()):
+        raise ValueError(f"`ns_steps` must be a whole number of at least 1, but is {value}.")
+    return jnp.reshape(value, ()).astype(jnp.int32) if known is None else int(known)
+
+
+def _checked_coeffs(coeffs: Any, steps: Any) -> Any:
+    if isinstance(coeffs, str):
+        if coeffs not in _PRESETS:
+            raise ValueError(f"`ns_coeffs` may name 'standard' or 'dion', but is {coeffs!r}.")
+        coeffs = _PRESETS[coeffs]
+    try:
+        shape = jax.eval_shape(lambda: jnp.asarray(coeffs)).shape
+    except (TypeError, ValueError):
+        shape = ()
+    if len(shape) not in (1, 2) or shape[-1] != 3 or 0 in shape:
+        raise ValueError(f"`ns_coeffs` must be three numbers, or rows of three, but is {coeffs!r}.")
+    if len(shape) == 2 and isinstance(steps, int) and shape[0] > steps:
+        raise ValueError(f"`ns_coeffs` has a row for {shape[0]} steps, but `ns_steps` is {steps}.")
+    return coeffs
+
+
+def _checked(settings: Settings) -> Settings:
+    hyperparameters.check_decay("beta", settings.beta)
+    hyperparameters.check_not_negative("eps", settings.eps)
+    if settings.consistent_rms is not None:
+        hyperparameters.check_positive("consistent_rms", settings.consistent_rms)
+    if settings.preconditioning not in newton_schulz.PRECONDITIONINGS:
+        raise ValueError(
+            f"`preconditioning` must be one of {newton_schulz.PRECONDITIONINGS}, "
+            f"but is {settings.preconditioning!r}."
+        )
+    ns_dtype = hyperparameters.storage_dtype("ns_dtype", settings.ns_dtype)
+    if ns_dtype is not None and ns_dtype.name not in ("bfloat16", "float32", "float64"):
+        raise ValueError(f"`ns_dtype` must be bfloat16, float32 or float64, but is {ns_dtype}.")
+    steps = _checked_steps(settings.ns_steps)
+    return settings._replace(
+        ns_coeffs=_checked_coeffs(settings.ns_coeffs, steps),
+        ns_steps=steps,
+        mu_dtype=hyperparameters.storage_dtype("mu_dtype", settings.mu_dtype),
+        ns_dtype=ns_dtype,
+    )
+
+
+def _direction(g: jax.Array, mu: jax.Array, c: Any) -> tuple[jax.Array, ...]:
+    mu = c["beta"].average(g, mu)
+    direction = c["mu_factor"] * mu
+    return direction + c["grad_factor"] * g if "grad_factor" in c else direction, mu
+
+
+def _momentum(settings: Settings) -> optax.GradientTransformation:
+    """Gives the bias-corrected momentum, times the headroom."""
+
+    def init(params: Any) -> MuonState:
+        mu = precision.init_moment(params, settings.mu_dtype)
+        return MuonState(jnp.zeros([], jnp.int32), mu, jnp.array(settings.ns_coeffs))
+
+    def coefficients(count: jax.Array) -> dict[str, Any]:
+        c = leafwise.rates(beta=settings.beta)
+        beta, rest = c["beta"]
+        c["mu_factor"] = HEADROOM * correction(beta, count)
+        if settings.nesterov:
+            c["grad_factor"] = rest * c["mu_factor"]
+            c["mu_factor"] = HEADROOM * beta * correction(beta, optax.safe_increment(count))
+        return c
+
+    slow = {"mu": hyperparameters.is_slow(settings.beta)}
+    return leafwise.transformation(init, _direction, coefficients, slow, counter="count")
+
+
+def _iteration_dtype(settings: Settings, direction: Any, grad: Any, mu: Any) -> np.dtype:
+    if jnp.iscomplexobj(direction):
+        return direction.dtype
+    if settings.ns_dtype is not None:
+        return settings.ns_dtype
+    return mu.dtype if precision.dtype_of(grad) == mu.dtype == jnp.bfloat16 else direction.dtype
+
+
+def _shape_factor(view: View, consistent_rms: Any) -> Any:
+    if consistent_rms is None:
+        return max(1, view.fan_out / view.fan_in) ** 0.5
+    return max(view.fan_in, view.fan_out) ** 0.5 * hyperparameters.widen(consistent_rms)
+
+
+def _orthogonal_momentum(
+    settings: Settings, views: Mapping[KeyPath, View], apart: Apart
+) -> optax.GradientTransformation:
+    momentum = _momentum(settings)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        directions, state = momentum.update(updates, state, params)
+        grads, mus, wide = map(_trees.by_path, (updates, state.mu, directions))
+        wide = {path: x for path, x in wide.items() if x.size}
+        eps = jnp.asarray(hyperparameters.widen(settings.eps))
+        narrow = {
+            path: x.astype(_iteration_dtype(settings, x, grads[path], mus[path]))
+            for path, x in wide.items()
+        }
+        factors = [
+            None if views[path].is_stack else orthogonalize.normalizers(x, eps)
+            for path, x in wide.items()
+        ]
+        run = functools.partial(
+            orthogonalize.orthogonalize,
+            steps=settings.ns_steps,
+            views=[views[path] for path in wide],
+            preconditioning=settings.preconditioning,
+        )
+        results = apart(run)(list(narrow.values()), factors, state.ns_coeffs, eps) if wide else []
+        orthogonal = dict(zip(wide, results, strict=True))
+
+        def finish(path: KeyPath, direction: jax.Array) -> jax.Array:
+            if path not in orthogonal:
+                return direction
+            x = orthogonal[path].astype(direction.dtype)
+            if settings.adaptive:
+                x *= jnp.sum(jnp.conj(narrow[path].astype(x.dtype)) * x) / HEADROOM
+            factor = _shape_factor(views[path], settings.consistent_rms)
+            return jnp.asarray(factor).astype(x.dtype) * x
+
+        return jax.tree.map_with_path(finish, directions), state
+
+    return optax.GradientTransformation(momentum.init, update)
+
+
+def _split(tree: Any, paths: Container[KeyPath]) -> dict[str, Any]:
+    """The tree for each optimizer, with holes as `optax.partition` leaves them."""
+
+    def part(wanted: bool) -> Any:
+        return jax.tree.map_with_path(
+            lambda path, x: x if (path in paths) == wanted else optax.MaskedNode(), tree
+        )
+
+    return {"muon": part(True), "adam": part(False)}
+
+
+def muon(
+    learning_rate: Any,
+    settings: Settings,
+    weight_decay: Any,
+    mask: Any,
+    numbers: Any,
+    adamw: optax.GradientTransformationExtraArgs,
+    apart: Apart,
+) -> optax.GradientTransformationExtraArgs:
+    """With the state of `optax.partition`, which itself refuses a gradient of None."""
+    matrices.check(numbers)
+    settings, scale = _checked(settings), chains.learning_rate(learning_rate)
+    witness = chains.Witness("mu", dtype_chosen=settings.mu_dtype is not None)
+
+    def parts(views: Mapping[KeyPath, View]) -> dict[str, optax.GradientTransformationExtraArgs]:
+        # The empty link stands where optax scales by shape.
+        first = _orthogonal_momentum(settings, views, apart), optax.identity()
+        for_matrices = chains.with_decay(
+            weight_decay, mask, lambda decay, _: chains.chain(witness, *first, decay, scale)
+        )
+        return {"muon": for_matrices, "adam": adamw}
+
+    parts({})  # So that a bad argument raises now.
+
+    def init(params: Any) -> optax.PartitionState:
+        views = matrices.views(numbers, params)
+        trees = _split(params, views)
+        return optax.PartitionState(
+            {name: optax.MaskedState(tx.init(trees[name])) for name, tx in parts(views).items()}
+        )
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if set(getattr(state, "inner_states", ())) != {"muon", "adam"}:
+            raise TypeError(
+                f"`state` must come from this optimizer's `init`, but is a {type(state).__name__}. "
+                "The order is `update(grads, state, params)`."
+            )
+        if params is not None:
+            _trees.check_paths(updates, params, "params")
+        views = matrices.views(numbers, updates if params is None else params)
+        grads, leaves = _split(updates, views), _split(params, views)
+        merged, states = {}, {}
+        for name, tx in parts(views).items():
+            inner = state.inner_states[name].inner_state
+            part, inner = tx.update(grads[name], inner, leaves[name], **extra_args)
+            merged.update(_trees.by_path(part))
+            states[name] = optax.MaskedState(inner)
+        updates = jax.tree.map_with_path(lambda path, _: merged.get(path), updates)
+        return updates, optax.PartitionState(states)
+
+    return optax.GradientTransformationExtraArgs(init, update)

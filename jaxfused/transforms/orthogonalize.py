@@ -1,0 +1,101 @@
+"""Orthogonalizes many leaves, with the matrices of one type as a batch."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxfused.transforms import newton_schulz, norms
+from jaxfused.transforms.matrices import View
+
+# A batch takes about three times this. Larger ones would gain nothing: this fills any GPU.
+_BATCH_BYTES = 2**28
+# Momentum can be twice the largest gradient. It comes here times this, and so stays finite.
+HEADROOM = 0.25
+
+Factors = tuple[jax.Array, jax.Array]
+
+
+@jax.jit  # So that leaves of one shape are traced once.
+def normalizers(x: jax.Array, eps: Any) -> Factors:
+    """Two factors whose product, which may be out of range, is `1 / (norm(x) + HEADROOM * eps)`."""
+    shift, norm = norms.scaled_norm([x])
+    divisor = norm + jnp.asarray(eps).astype(norm.dtype) * HEADROOM * shift
+    return shift, 1 / jnp.where(divisor == 0, 1, divisor)
+
+
+def _has_hidden_sharding(leaf: jax.Array) -> bool:
+    mesh = jax.typeof(leaf).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+
+
+def _batches(leaves: Sequence[jax.Array], views: Sequence[View]) -> Iterator[list[int]]:
+    """The leaves' numbers, in batches of even size. A leaf that is a stack is a batch already.
+
+    On an Auto mesh each leaf is alone, since batching leaves of different shardings moves them.
+    """
+    groups = collections.defaultdict(list)
+    for i, (leaf, view) in enumerate(zip(leaves, views, strict=True)):
+        alone = view.is_stack or _has_hidden_sharding(leaf)
+        groups[i if alone else (jax.typeof(leaf), view)].append(i)
+    for group in groups.values():
+        count = -(-len(group) // max(1, _BATCH_BYTES // leaves[group[0]].nbytes))
+        for i in range(count):
+            yield group[i * len(group) // count : (i + 1) * len(group) // count]
+
+
+def _normalized(
+    leaf: jax.Array, view: View, factors: Factors | None, eps: Any
+) -> tuple[jax.Array, jax.Array]:
+    """A leaf's matrices over their norms, and what each is of the true momentum."""
+    batch = view.to_batch(leaf)
+    if factors is None:
+        shift, inverse = jax.vmap(lambda x: normalizers(x, eps))(batch)
+    else:
+        shift, inverse = (x[None] for x in factors)
+    normalized = jax.vmap(norms.scaled)(batch, (shift, inverse))
+    return normalized.astype(leaf.dtype), HEADROOM * shift * inverse
+
+
+def orthogonalize(
+    leaves: Sequence[jax.Array],
+    factors: Sequence[Factors | None],
+    coeffs: jax.Array,
+    eps: jax.Array,
+    *,
+    steps: Any,
+    views: Sequence[View],
+    preconditioning: str,
+) -> list[jax.Array]:
+    """Each leaf's result, in its type. `factors` are its `normalizers`, or None for a stack."""
+
+    def all_batches(leaves: Any, factors: Any, coeffs: Any, eps: Any, traced: Any) -> Any:
+        results = list(leaves)
+        earlier: list[int] = []
+        for numbers in batches:
+            # Or XLA could hold the temporaries of all batches at once.
+            tied = lax.optimization_barrier({i: results[i] for i in earlier + numbers})
+            results = [tied.get(i, x) for i, x in enumerate(results)]
+            parts = [_normalized(results[i], views[i], factors[i], eps) for i in numbers]
+            x, inverse = map(jnp.concatenate, zip(*parts, strict=True))
+            count = steps if traced is None else traced
+            x = newton_schulz.iterate(x, inverse, coeffs, count, eps, preconditioning)
+            for i, part in zip(numbers, jnp.split(x, len(numbers)), strict=True):
+                results[i] = views[i].from_batch(part)
+            earlier = numbers
+        return results
+
+    batches, shardings = list(_batches(leaves, views)), [jax.typeof(x).sharding for x in leaves]
+    args = leaves, factors, coeffs, eps, None if isinstance(steps, int) else steps
+    mesh = next((x.mesh for x in shardings if x.mesh.explicit_axes), None)
+    if mesh is None:
+        return all_batches(*args)
+    # Types cannot hold a product of a sharded matrix with itself, so XLA chooses in between.
+    with jax.sharding.use_abstract_mesh(mesh):
+        specs = [x.spec for x in shardings]
+        return jax.sharding.auto_axes(all_batches, axes=mesh.explicit_axes, out_sharding=specs)(
+            *args
+        )

@@ -1,0 +1,299 @@
+"""Muon's arguments, state and leaves. The iteration itself is in `test_newton_schulz.py`."""
+
+import functools
+import inspect
+import re
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx, serialization
+from jax.flatten_util import ravel_pytree
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from optax.contrib import MuonDimensionNumbers as Numbers
+
+import jaxfused
+from tests.support import meshes
+from tests.support import references as ref
+from tests.support.backends import optax_step
+
+SHAPES = [(8, 24), (8, 24), (20, 6), (7, 7), (1, 5), (3, 4, 5), (9,), ()]
+FEW = [(6, 16), (7, 5), (3,)]
+SCHEDULE = optax.linear_schedule(0.1, 0.02, 3)
+VARIANTS = {
+    "decay": {
+        "learning_rate": SCHEDULE,
+        "weight_decay": 0.3,
+        "weight_decay_mask": lambda tree: jax.tree.map(lambda x: x.shape[0] == 6, tree),
+        "consistent_rms": 0.2,
+    },
+    "adam": {"adam_b1": 0.5, "adam_b2": 0.7, "adam_weight_decay": 0.2, "adam_learning_rate": 0.3},
+    "plain momentum": {"nesterov": False, "beta": 0.6, "eps": 0.5, "ns_steps": 2},
+    "adaptive": {"adaptive": True, "ns_coeffs": "dion"},
+    "own coefficients": {"ns_coeffs": (2, -1.5, 0.5), "ns_steps": 6, "adam_eps_root": 0.1},
+    "spectral": {"preconditioning": "spectral", "eps": 0.5},
+    "aol": {"preconditioning": "aol"},
+    "schatten": {"preconditioning": "schatten"},
+}
+
+
+@pytest.fixture(autouse=True)
+def _exact_products():
+    """A GPU's default rounds their operands, and so hides small faults."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def optaxs(params, gradients, learning_rate=0.1, **options):
+    with jax.numpy_rank_promotion("allow"):
+        return ref.with_optax(optax.contrib.muon(learning_rate, **options), params, gradients)
+
+
+def test_has_optaxs_arguments():
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
+        for fn in (jaxfused.muon, optax.contrib.muon)
+    )
+    assert ours[: len(theirs)] == theirs
+
+
+def test_has_optaxs_numbers_and_state_in_three_launches(backend):
+    params, gradients = ref.problem(SHAPES)
+    tx = jaxfused.muon(0.1, implementation=backend.implementation)
+    got, expected = backend.train(tx, params, gradients, launches=3), optaxs(params, gradients)
+    ref.assert_close(got, expected)
+    assert ref.types(got) == ref.types(expected)
+    assert not backend.planned or not backend.not_fused
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_argument_does_as_in_optax(kernels, variant):
+    params, gradients = ref.problem(FEW)
+    options = {"learning_rate": 0.1} | VARIANTS[variant]
+    got = kernels.train(jaxfused.muon(**options), params, gradients)
+    ref.assert_close(got, optaxs(params, gradients, **options), 1e-4)
+
+
+@pytest.mark.parametrize("preconditioning", ["aol", "schatten"])
+def test_a_tiny_gradient_meets_optaxs_floor(preconditioning):
+    params, grads = ref.draw(FEW, scale=0), ref.draw(FEW, scale=1e-6)
+    got = ref.with_optax(jaxfused.muon(0.1, preconditioning=preconditioning), params, [grads])
+    ref.assert_close(got, optaxs(params, [grads], preconditioning=preconditioning), 1e-4)
+
+
+def test_dimension_numbers_make_matrices_of_kernels_and_stacks(kernels):
+    params, gradients = ref.problem([(3, 3, 2, 5), (3, 3, 2, 5), (4, 3, 9), (4, 8), (4, 8)])
+    entries = [*[Numbers((0, 1, 2), -1)] * 2, Numbers(2, 0), Numbers(1, 0), None]
+    options = {"muon_weight_dimension_numbers": dict(zip(params, entries, strict=True))}
+    got = kernels.train(jaxfused.muon(0.1, **options), params, gradients)
+    ref.assert_close(got, optaxs(params, gradients, **options))
+
+
+def test_each_matrix_of_a_stack_has_a_norm_of_its_own():
+    x = ref.draw([(4, 9)])["leaf0000"]
+    grads = jnp.stack([x, 1e30 * x])
+    tx = jaxfused.muon(1.0, muon_weight_dimension_numbers=lambda _: Numbers(2, 1))
+    got, _ = ref.with_optax(tx, jnp.zeros_like(grads), [grads])
+    ref.assert_close(got, -np.stack([ref.numpy_newton_schulz(x)] * 2))
+
+
+class Linen(linen.Module):
+    @linen.compact
+    def __call__(self, tokens):
+        boxed = linen.with_partitioning(linen.initializers.lecun_normal(), (None,) * 3)
+        x = linen.Conv(4, 3, kernel_init=boxed, name="conv")(linen.Embed(5, 6)(tokens))
+        return linen.MultiHeadAttention(2, name="attend")(x)
+
+
+def layouts():
+    """Parameters, and the name and the dimension numbers of each shape that Muon should take."""
+    key = jax.random.key(0)
+    attention = {(4, 2, 2): Numbers(0, (1, 2)), (2, 2, 4): Numbers((0, 1), 2)}
+    params = Linen().init(key, jnp.zeros((1, 3), int))
+    yield params, "flax", attention | {(3, 6, 4): Numbers((0, 1), 2)}
+    conv = nnx.Conv(2, 5, (3, 3), rngs=nnx.Rngs(0))
+    yield nnx.state(conv), "flax", {(3, 3, 2, 5): Numbers((0, 1, 2), 3)}
+    layers = [
+        eqx.nn.Conv2d(2, 20, 2, key=key),
+        eqx.nn.Lambda(jnp.tanh),
+        eqx.nn.Linear(3, 7, key=key),
+    ]
+    params = eqx.filter(eqx.nn.Sequential(layers), eqx.is_array)
+    yield params, "equinox", {(20, 2, 2, 2): Numbers((1, 2, 3), 0), (7, 3): Numbers(1, 0)}
+
+
+def test_the_ready_made_layouts_take_each_librarys_weights(standard_promotion):
+    for params, name, by_shape in layouts():
+        leaves, structure = jax.tree.flatten(params)
+        grads = list(ref.draw([x.shape for x in leaves]).values())
+        numbers = [by_shape.get(x.shape) for x in leaves]
+        expected, _ = optaxs(leaves, [grads], muon_weight_dimension_numbers=numbers)
+        tx = jaxfused.muon(0.1, muon_weight_dimension_numbers=name)
+        got, _ = ref.with_optax(tx, params, [structure.unflatten(grads)])
+        ref.assert_close(jax.tree.leaves(got), expected)
+
+
+def test_explain_says_which_leaf_went_where():
+    params, tx = {"dense": jnp.ones((4, 4)), "conv": jnp.ones((3, 3, 2, 2))}, jaxfused.muon(0.1)
+    whole = jaxfused.explain(jax.jit(optax_step(tx)), params, tx.init(params), params)
+    for plan in jaxfused.explain(optax.chain(optax.clip(1), tx), params), whole:
+        assert plan.groups == {"muon": ("['dense']",), "adam": ("['conv']",)}
+        assert "Adam takes params['conv']." in repr(plan)
+    assert not jaxfused.explain(
+        optax.partition({"muon": jaxfused.adam(0.1)}, "muon"), params
+    ).groups
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_other_dtypes_follow_optax_in_float64(kernels, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        params, gradients = ref.problem(FEW, dtype, steps=2)
+        tx = jaxfused.muon(0.1)
+        got = kernels.train(tx, params, gradients)
+        assert ref.types(got) == ref.types((params, tx.init(params)))
+    with jax.enable_x64():
+        expected = optaxs(*optax.tree.cast((params, gradients), "float64"))
+        ref.assert_close(got, expected, ref.TOLERANCE[dtype])
+
+
+def test_a_float16_gradient_whose_norm_overflows(kernels):
+    grads = 100 * jnp.eye(64, dtype="float16")
+    got, _ = kernels.train(jaxfused.muon(0.1), jnp.zeros_like(grads), [grads])
+    np.testing.assert_allclose(np.float32(got), -0.0688 * np.eye(64), atol=1e-4)
+
+
+def test_complex_matrices_have_optaxs_numbers():
+    real, imaginary = (ref.draw(FEW, seed=seed) for seed in (0, 1))
+    params = jax.tree.map(jax.lax.complex, real, imaginary)
+    got = ref.with_optax(jaxfused.muon(0.1, ns_dtype="bfloat16"), params, [params])
+    ref.assert_close(got, optaxs(params, [params]), 1e-4)
+
+
+def test_leaves_that_cannot_be_trained_stay(kernels):
+    ones = jnp.ones((2, 3))
+    params = {"w": ones, "i": ones.astype(int), "frozen": -0.0 * ones, "none": ones}
+    params["empty"] = jnp.ones((0, 3))
+    grads = params | {"frozen": np.zeros((2, 3), jax.dtypes.float0), "none": None}
+    tx = jaxfused.muon(0.1, weight_decay=0.1)
+    new, state = kernels.run(lambda p, s: jaxfused.step(tx, grads, s, p), params, tx.init(params))
+    ref.assert_close(new.pop("w"), optaxs(ones, [ones], weight_decay=0.1)[0], 1e-4)
+    ref.assert_same_bits(new, {k: params[k] for k in new})
+    assert ref.types(state) == ref.types(tx.init(params))
+
+
+@pytest.mark.parametrize("shapes", [[], [(3,)]])
+def test_a_tree_without_matrices(shapes):
+    problem = ref.problem(shapes, steps=1)
+    ref.assert_close(ref.with_optax(jaxfused.muon(0.1), *problem), optaxs(*problem))
+
+
+def test_a_clip_and_the_guard_go_around_it(kernels):
+    params, (first, second) = ref.problem(FEW, steps=2)
+    tx = jaxfused.skip_nonfinite(optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.muon(0.1)))
+    got, _ = kernels.train(tx, params, [first, optax.tree.scale(jnp.nan, first), second])
+    clipped = [optax.tree.scale(1 / optax.tree.norm(g), g) for g in (first, second)]
+    ref.assert_close(got, optaxs(params, clipped)[0])
+
+
+def test_injected_hyperparameters_count_the_steps_too(kernels, standard_promotion):
+    params, gradients = ref.problem(FEW)
+    tx = optax.inject_hyperparams(jaxfused.muon)(SCHEDULE, ns_steps=3, consistent_rms=0.2)
+    expected, _ = optaxs(params, gradients, SCHEDULE, ns_steps=3, consistent_rms=0.2)
+    ref.assert_close(kernels.train(tx, params, gradients)[0], expected, 1e-4)
+
+
+def test_derivatives_under_vmap_are_optaxs(standard_promotion):
+    params, (grads,) = ref.problem(FEW[:1], steps=1)
+
+    def derivative(muon):
+        def after(rate, grads):
+            return jnp.sum(ref.with_optax(muon(rate), params, [grads])[0]["leaf0000"] ** 2)
+
+        return jax.vmap(jax.grad(after, (0, 1)), (0, None))(jnp.array([0.1, 0.2]), grads)
+
+    got, expected = (ravel_pytree(derivative(x))[0] for x in (jaxfused.muon, optax.contrib.muon))
+    ref.assert_close(got, expected, 1e-3)
+
+
+def test_a_checkpoint_of_optax_opens():
+    params, gradients = ref.problem(FEW, steps=2)
+    halfway, state = optaxs(params, gradients[:1])
+    tx = jaxfused.muon(0.1)
+    state = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
+    ref.assert_close(optax_step(tx)(halfway, state, gradients[1]), optaxs(params, gradients))
+
+
+def unrolled(loop, *args, **_):
+    return loop(*args, unroll=True)
+
+
+LAYOUTS = {
+    "fsdp": [P(("data", "model"))] * 4,
+    "tensor": [P(None, "model"), P("model")] * 2,
+    "mixed": [P("data", "model"), P(), P(None, "data"), P("model", "data")],
+    "replicated": [P()] * 4,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_on_a_mesh_it_is_right_and_moves_no_more_than_optax(
+    emulated, layout, standard_promotion, monkeypatch
+):
+    params, (grads,) = ref.problem([(16, 16), (16, 16), (16, 64), (64, 16)], steps=1)
+
+    def run(kind, tx, compile):
+        with jax.set_mesh(mesh := meshes.grid(kind)):
+            p, g = (meshes.place(tree, mesh, LAYOUTS[layout]) for tree in (params, grads))
+            args = p, tx.init(p), g
+            shardings = jax.tree.map(lambda x: x.sharding, args[:2])
+            step = compile(optax_step(tx), *args, out_shardings=shardings)
+            return step(*args)[0], meshes.elements_moved(step)
+
+    def plainly(fn, *args, **options):
+        with monkeypatch.context() as patch:  # A loop's collectives would count only once.
+            patch.setattr(jax.lax, "fori_loop", functools.partial(unrolled, jax.lax.fori_loop))
+            return jax.jit(fn, **options).lower(*args).compile()
+
+    expected, theirs = run(AxisType.Auto, optax.contrib.muon(0.1), plainly)
+    for kind in AxisType.Auto, AxisType.Explicit:
+        got, moved = run(kind, jaxfused.muon(0.1), emulated.compile)
+        ref.assert_close(got, expected)
+        assert moved <= theirs + 2 * len(params)  # Each norm has three sums for optax's one.
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("ns_coeffs", "fast"),
+        ("ns_coeffs", (1, 2)),
+        ("ns_coeffs", ((1, 2, 3), (1, 2))),
+        ("ns_coeffs", ((1, 2, 3),) * 6),
+        ("ns_steps", 0),
+        ("ns_steps", 2.5),
+        ("ns_dtype", "float16"),
+        ("beta", 1.0),
+        ("adam_b2", 1.0),
+        ("adam_learning_rate", np.nan),
+        ("weight_decay", np.inf),
+        ("consistent_rms", -1),
+        ("preconditioning", "none"),
+        ("muon_weight_dimension_numbers", "torch"),
+    ],
+)
+def test_a_bad_argument_is_named(name, value):
+    with pytest.raises(ValueError, match=f"`{name}`"):
+        jaxfused.muon(0.1, **{name: value})
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [{"w": Numbers(0, 2)}, {"w": Numbers(1, -1)}, {"w": True}, {"v": None}, {"w": [Numbers()]}],
+)
+def test_bad_dimension_numbers_name_the_leaf(numbers):
+    tx = jaxfused.muon(0.1, muon_weight_dimension_numbers=numbers)
+    with pytest.raises((ValueError, TypeError), match=re.escape("`params['w']")):
+        tx.init({"w": jnp.ones((2, 3))})

@@ -1,0 +1,92 @@
+"""Muon's iteration against float64, at the device's default precision, and its batches."""
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import jaxfused
+from jaxfused.fusion.internals import jaxprs
+from jaxfused.transforms import orthogonalize
+from tests.support import references as ref
+from tests.support.backends import first_step
+
+SHAPES = [(48, 48), (32, 128), (128, 32)]
+
+
+def orthogonalized(**options):
+    """The first update of each matrix, without its factor."""
+
+    def run(grads):
+        tx = jaxfused.muon(-1.0, nesterov=False, consistent_rms=1.0, **options)
+        new, _ = first_step(tx)(jax.tree.map(jnp.zeros_like, grads), grads)
+        return jax.tree.map(lambda x: x / max(x.shape) ** 0.5, new)
+
+    return run
+
+
+def with_spectrum(shape, condition, seed):
+    u, _, vt = np.linalg.svd(np.random.default_rng(seed).normal(size=shape), full_matrices=False)
+    return np.float32(u * np.geomspace(1, 1 / condition, min(shape)) @ vt)
+
+
+def singular_values(x):
+    return np.linalg.svd(np.float64(x), compute_uv=False)
+
+
+@pytest.mark.parametrize("ns_dtype", [None, "bfloat16"])
+def test_singular_values_follow_float64_at_any_condition_and_scale(kernels, ns_dtype):
+    run = kernels.compile(orthogonalized(ns_dtype=ns_dtype), [jnp.ones(x) for x in SHAPES])
+    # The iteration multiplies a small singular value by 484, and rounding noise with it.
+    bound = 0.3 if ns_dtype else 0.03 if kernels.name == "gpu" else 1e-3
+
+    @hypothesis.given(st.integers(0, 8), st.integers(-8, 35), st.integers(0, 2**16))
+    def check(condition, scale, seed):
+        grads = [with_spectrum(x, 10.0**condition, seed) * np.float32(10.0**scale) for x in SHAPES]
+        for x, got in zip(grads, run(grads), strict=True):
+            expected = singular_values(ref.numpy_newton_schulz(x))
+            np.testing.assert_allclose(singular_values(got), expected, atol=bound)
+            assert singular_values(got)[0] < 1.25
+
+    check()
+
+
+def test_bfloat16_is_within_three_percent_on_ordinary_gradients(kernels):
+    grads = list(ref.draw(SHAPES).values())
+    for x, got in zip(grads, kernels.run(orthogonalized(ns_dtype="bfloat16"), grads), strict=True):
+        expected = ref.numpy_newton_schulz(x)
+        assert 1e-3 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
+
+
+def test_float32_adds_no_direction_to_a_gradient_of_rank_one(kernels):
+    grads = [np.outer(*ref.draw([(rows,), (columns,)]).values()) for rows, columns in SHAPES]
+    for got in kernels.run(orthogonalized(), grads):
+        np.testing.assert_allclose(singular_values(got)[:2], [0.6965, 0], atol=0.02)
+
+
+@pytest.mark.parametrize("preconditioning", ["frobenius", "spectral", "aol", "schatten"])
+@pytest.mark.parametrize(("ns_dtype", "eps"), [(None, 0.0), ("bfloat16", 1e-8)])
+def test_zero_tiny_huge_and_rank_one_gradients_give_bounded_updates(
+    kernels, preconditioning, ns_dtype, eps
+):
+    tx = jaxfused.muon(1.0, eps=eps, ns_dtype=ns_dtype, preconditioning=preconditioning)
+    zeros = jnp.zeros((16, 4))
+    step = kernels.compile(first_step(tx), zeros, zeros)
+    signs, one_entry = jnp.sign(ref.draw([zeros.shape])["leaf0000"]), zeros.at[0, 0].set(1)
+    assert not step(zeros, zeros)[0].any()
+    for grads in signs, jnp.ones_like(zeros), one_entry:
+        for scale in 1e-44, 1e-37, 1e-20, 1, 1e20, jnp.finfo("float32").max:
+            largest = singular_values(step(zeros, scale * grads)[0])[0]
+            assert (0.6 if scale >= 1 else 0) <= largest < 1.25
+
+
+@pytest.mark.parametrize(("cap", "batches"), [(2**28, {5}), (3 * 128, {2, 3}), (1, {1})])
+def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, batches):
+    monkeypatch.setattr(orthogonalize, "_BATCH_BYTES", cap)
+    grads, run = ref.draw([(4, 8)] * 5), orthogonalized()
+    equations = jaxprs.equations(jax.make_jaxpr(run)(grads))
+    products = [x.outvars[0].aval for x in equations if x.primitive.name == "dot_general"]
+    assert {x.shape[0] for x in products} == batches
+    ref.assert_close(jax.jit(run)(grads), jax.tree.map(ref.numpy_newton_schulz, grads))

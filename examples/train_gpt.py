@@ -22,9 +22,8 @@ import jaxfused
 STEPS_PER_TURN = 10  # The two runs take turns, so that both meet the same machine.
 
 
-def make_optimizer(library: Any, steps: int) -> optax.GradientTransformation:
+def make_optimizer(library: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
     """`library` is optax or jaxfused. The two names taken from it are the whole difference."""
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 2e-3, steps // 10, steps, 2e-4)
 
     def matrices(params: Any) -> Any:
         return jax.tree.map(lambda x: x.ndim > 1, params)
@@ -33,6 +32,23 @@ def make_optimizer(library: Any, steps: int) -> optax.GradientTransformation:
         library.clip_by_global_norm(1.0),
         library.adamw(schedule, b2=0.95, weight_decay=0.1, mask=matrices),
     )
+
+
+def make_muons(schedule: optax.Schedule) -> dict[str, optax.GradientTransformation]:
+    """Muon for the dense and attention weights, with its iteration in each dtype."""
+    return {
+        dtype: optax.chain(
+            jaxfused.clip_by_global_norm(1.0),
+            jaxfused.muon(
+                schedule,
+                weight_decay=0.1,
+                consistent_rms=0.2,
+                muon_weight_dimension_numbers="flax",
+                ns_dtype=dtype,
+            ),
+        )
+        for dtype in ("float32", "bfloat16")
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,11 +115,12 @@ def sample(text: np.ndarray, size: Size, rng: np.random.Generator) -> jax.Array:
     return jnp.asarray(text[starts + np.arange(size.context + 1)], jnp.int32)
 
 
-def parse(argv: Sequence[str] | None) -> tuple[np.ndarray, Size]:
+def parse(argv: Sequence[str] | None) -> tuple[np.ndarray, Size, bool]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=pathlib.Path, help="a file (default: Python's own manual)")
     parser.add_argument("--size", choices=SIZES, help="default: large on a GPU, else small")
     parser.add_argument("--steps", type=int, help="default: 300 if small, 600 if large")
+    parser.add_argument("--muon", action="store_true", help="compare Muon's two dtypes instead")
     args = parser.parse_args(argv)
     size = SIZES[args.size or ("large" if jax.default_backend() == "gpu" else "small")]
     if args.steps is not None:
@@ -120,26 +137,28 @@ def parse(argv: Sequence[str] | None) -> tuple[np.ndarray, Size]:
         parser.error(f"--text: cannot read {args.text}: {error.strerror}")
     if len(text) < (needed := 20 * size.context):
         parser.error(f"--text: {args.text} has {len(text)} bytes, and at least {needed} are needed")
-    return np.frombuffer(text, np.uint8), size
+    return np.frombuffer(text, np.uint8), size, args.muon
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    text, size = parse(argv)
+    text, size, muon = parse(argv)
     training, held_out = np.split(text, [len(text) * 9 // 10])
     rng, model = np.random.default_rng(0), GPT(size)
     tests = [sample(held_out, size, rng) for _ in range(4)]
     key = jax.random.key(0, impl="rbg")  # It compiles much faster than the default.
     params = jax.jit(model.init)(key, tests[0][:, :-1])
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 2e-3, size.steps // 10, size.steps, 2e-4)
+    adamws = {library.__name__: make_optimizer(library, schedule) for library in (optax, jaxfused)}
     runs = {}
-    for library in optax, jaxfused:
-        own, tx = jax.tree.map(jnp.copy, params), make_optimizer(library, size.steps)
+    for name, tx in (make_muons(schedule) if muon else adamws).items():
+        own = jax.tree.map(jnp.copy, params)
         state = TrainState.create(apply_fn=model.apply, params=own, tx=tx)
-        runs[library.__name__] = Run(state.replace(step=jnp.int32(0)))
+        runs[name] = Run(state.replace(step=jnp.int32(0)))
 
     device = jax.devices()[0].device_kind
     print(f"{optax.tree.size(params):,} parameters, {len(text):,} bytes of text, on {device}.\n")
     print(
-        jaxfused.explain(train_step, runs["jaxfused"].state, tests[0]),
+        jaxfused.explain(train_step, runs["bfloat16" if muon else "jaxfused"].state, tests[0]),
         end="\n\n",
         flush=True,
     )

@@ -31,6 +31,21 @@ def test_the_demo_learns_as_optax_does(demo, capsys):
     assert ours[1] < ours[0] - 0.5
 
 
+def test_the_demo_learns_alike_with_muon_in_both_dtypes(demo, capsys):
+    demo(["--size", "small", "--steps", "25", "--muon"])
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines[-2:]] == ["float32", "bfloat16"]
+    wide, narrow = ([float(x) for x in line.split()[1:4]] for line in lines[-2:])
+    assert narrow == pytest.approx(wide, rel=0.01)
+    assert narrow[1] < narrow[0] - 0.5
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
+def test_the_convolutional_network_reads_held_out_digits(kernels, name):
+    example = runpy.run_path(str(ROOT / "examples" / "digits.py"))
+    assert example["train"](example["OPTIMIZERS"][name]) >= 0.97
+
+
 def test_the_demo_names_a_file_that_it_cannot_use(demo, capsys, tmp_path):
     (tmp_path / "short.txt").write_text("too short")
     for name, message in ("missing.txt", "cannot read"), ("short.txt", "has 9 bytes"):

@@ -80,7 +80,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"{', '.join(CASES)} (default: all on a GPU, else mlp)",
     )
     parser.add_argument("--json", type=pathlib.Path, help="write the results to this file")
-    parser.add_argument("--steps", type=_positive, default=100, help="steps in a round (100)")
+    parser.add_argument(
+        "--steps",
+        type=_positive,
+        default=100,
+        help="steps in a round (100); Muon takes a twentieth",
+    )
     parser.add_argument("--rounds", type=_positive, default=5, help="timed rounds (5)")
     parser.add_argument(
         "--jobs",
@@ -117,17 +122,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     print(report["device"], *(f"{k} {v}" for k, v in report["versions"].items() if v), sep=", ")
     print(f"A plain elementwise pass moves {bandwidth / 1e9:.0f} GB/s. Compiling...", flush=True)
-    programs = {n: CASES[n].lower(args.steps) for n in args.cases if not CASES[n].compiles_alone}
+    steps = {name: -(-args.steps // CASES[name].slowness) for name in args.cases}
+    programs = {n: CASES[n].lower(steps[n]) for n in args.cases if not CASES[n].compiles_alone}
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(timing.Program.compile, [p for ps in programs.values() for p in ps.values()]))
     print(f"{'case':34}  ms/step  spread  vs optax  floor ms   GB/s  compile s   temp MB")
     for name in args.cases:
         if name not in programs:
-            programs[name] = CASES[name].lower(args.steps)
+            programs[name] = CASES[name].lower(steps[name])
             for program in programs[name].values():
                 program.compile()
         result = report["cases"][name] = _run_case(
-            name, programs.pop(name), args.steps, args.rounds
+            name, programs.pop(name), steps[name], args.rounds
         )
         gc.collect()
         if "floor_bytes" in result:

@@ -32,6 +32,7 @@ class TreeCase:
     donate: bool = True  # If not, each step is a call of its own, since a loop donates its carry.
 
     compiles_alone = False
+    slowness = 1  # A round has this many times fewer steps.
 
     @property
     def tolerance(self) -> float:
@@ -77,12 +78,20 @@ class TreeCase:
         return contestants
 
 
+class MuonCase(TreeCase):
+    compiles_alone = True  # XLA times matrix algorithms as it compiles.
+    slowness = 20
+    tolerance = 0.1  # Two of the contestants iterate in bfloat16.
+
+
 @dataclasses.dataclass
 class TrainCase:
-    """Forward pass, backward pass, clip and AdamW, through Flax's `TrainState`."""
+    """Forward pass, backward pass and optimizer, through Flax's `TrainState`."""
 
     model: str
+    optimizer: Callable[[Any], Any] = workloads.clip_adamw
 
+    slowness = 1
     compiles_alone = True  # XLA times matrix and convolution algorithms as it compiles.
     tolerance = 0.02  # For `early_loss`.
 
@@ -95,7 +104,7 @@ class TrainCase:
         model, *self._batch = getattr(models, self.model)()
         variables = jax.jit(model.init)(_key(0), self._batch[0][:1])
         self._states = {
-            name: models.start(model, variables, workloads.clip_adamw(library))
+            name: models.start(model, variables, self.optimizer(library))
             for name, library in workloads.LIBRARIES.items()
         }
         return {
@@ -131,6 +140,9 @@ CASES: dict[str, TreeCase | TrainCase] = {
         f"missed-{name}": TreeCase(trees.gpt2, workload)
         for name, workload in workloads.MISSED.items()
     },
+    "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
+    "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
+    "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),
 }

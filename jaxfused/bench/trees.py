@@ -48,6 +48,16 @@ def llama() -> Shapes:
     return [(128256, width), *layer * 16, (width,)]
 
 
+def gpt2_matrices() -> Shapes:
+    """The 48 that Muon takes: all but the embeddings."""
+    return [shape for shape in gpt2()[2:] if len(shape) == 2]
+
+
+def llama_matrices() -> Shapes:
+    """The 112 that Muon takes: all but the embedding."""
+    return [shape for shape in llama()[1:] if len(shape) == 2]
+
+
 def lora() -> Shapes:
     """Adapters of rank 16 on every projection of Llama 3 8B: 41.9M parameters in 448 leaves."""
     matrices = _projections(4096, 1024, 14336) * 32

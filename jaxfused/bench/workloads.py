@@ -57,6 +57,19 @@ def clip_adamw(library: Any, **clip_options: Any) -> optax.GradientTransformatio
     return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
 
 
+def momentum_sgd(library: Any) -> optax.GradientTransformation:
+    return library.sgd(_SGD_RATE, 0.9)
+
+
+def _muon() -> dict[str, Step]:
+    options: dict[str, Any] = {"learning_rate": _SGD_RATE, "consistent_rms": 0.2}
+    return {
+        "optax": _unchanged(optax.contrib.muon(**options)),
+        "jaxfused": _unchanged(jaxfused.muon(**options)),
+        "bfloat16": _unchanged(jaxfused.muon(**options, ns_dtype="bfloat16")),
+    }
+
+
 def _wrapped(wrapper: Callable[..., Any], *args: Any) -> Callable[[], dict[str, Step]]:
     return lambda: {
         "optax": _unchanged(wrapper(clip_adamw(optax), *args)),
@@ -142,7 +155,7 @@ CLIP_ADAMW = Workload(_from_each_library(clip_adamw), 8, Peer("AdamW", _TORCH_AD
 MORE = {
     "sgd": Workload(_named("sgd", _SGD_RATE), 3, Peer("SGD", _TORCH_SGD)),
     "momentum": Workload(
-        _named("sgd", _SGD_RATE, 0.9), 5, Peer("SGD", _TORCH_SGD | {"momentum": 0.9})
+        _from_each_library(momentum_sgd), 5, Peer("SGD", _TORCH_SGD | {"momentum": 0.9})
     ),
     "adam": Workload(_named("adam", _RATE), 7, Peer("Adam", _FUSED)),
     "amsgrad": Workload(_named("amsgrad", _RATE), 9, Peer("Adam", _FUSED | {"amsgrad": True})),
@@ -166,6 +179,8 @@ MORE = {
     "novograd": Workload(_optaxs_own("novograd", _SGD_RATE), 6),
     "adafactor": Workload(_optaxs_own("adafactor", _SGD_RATE), None),  # Mostly left to XLA.
 }
+_TORCH_MUON = {"lr": _SGD_RATE, "weight_decay": 0.0, "adjust_lr_fn": "match_rms_adamw"}
+MUON = Workload(_muon, None, Peer("Muon", _TORCH_MUON))
 MESHES = {mode: Workload(_under_mesh(mode), 8) for mode in typing.get_args(meshes.Mode)}
 MISSED = {
     "ema": Workload(_missed(lambda tx: optax.chain(tx, optax.ema(0.9))), None),

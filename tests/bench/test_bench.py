@@ -24,6 +24,8 @@ QUICK = ["--steps", "5", "--rounds", "2"]
         (trees.resnet50, 161, 25_557_032),
         (trees.lora, 448, 41_943_040),
         (trees.llama, 146, 1_235_814_400),
+        (trees.gpt2_matrices, 48, 12 * 12 * 768**2),
+        (trees.llama_matrices, 112, 1_235_814_400 - (128_256 + 33) * 2048),
     ],
 )
 def test_the_trees_have_their_architectures_sizes(tree, leaves, parameters):
@@ -71,8 +73,10 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     assert re.search("small +jaxfused", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("name", [x for x in cases.CASES if x.startswith(("mesh-", "missed-"))])
-def test_each_mesh_and_each_miss_agrees_with_optax(name, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "name", [x for x in cases.CASES if x.startswith(("mesh-", "missed-", "muon-gpt2"))]
+)
+def test_each_mesh_each_miss_and_muon_agree_with_optax(name, monkeypatch, capsys):
     case = dataclasses.replace(cases.CASES[name], shapes=lambda: [(40, 50)])
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])

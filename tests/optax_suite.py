@@ -19,7 +19,8 @@ import jaxfused
 from jaxfused.fusion.route import emulate_kernels
 
 PACKAGE = pathlib.Path(optax.__file__).parent
-OURS = {name: getattr(jaxfused, name) for name in jaxfused.__all__ if hasattr(optax, name)}
+THEIRS = vars(optax.contrib) | vars(optax)
+OURS = {name: getattr(jaxfused, name) for name in jaxfused.__all__ if name in THEIRS}
 OURS |= {f"n{name}": functools.partial(OURS[name], nesterov=True) for name in ("adam", "adamw")}
 
 # The cases that must fail, as patterns for their descriptions, and why.
@@ -45,7 +46,7 @@ def pytest_configure():
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     # The tests reach the functions through optax's private modules as well.
-    originals = [(getattr(optax, name), ours) for name, ours in OURS.items()]
+    originals = [(THEIRS[name], ours) for name, ours in OURS.items()]
     for module in [x for name, x in sys.modules.items() if name.split(".")[0] == "optax"]:
         for name, value in list(vars(module).items()):
             for theirs, ours in originals:

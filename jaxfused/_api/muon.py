@@ -11,11 +11,12 @@ from jaxfused.fusion.route import Implementation
 from jaxfused.fusion.transformation import fuse
 from jaxfused.transforms import adam, hyperparameters
 from jaxfused.transforms import muon as maths
+from jaxfused.transforms.newton_schulz import STANDARD
 
 
 def muon(
     learning_rate: optax.ScalarOrSchedule,
-    ns_coeffs: tuple[ArrayLike, ...] | tuple[tuple[ArrayLike, ...], ...] | str = maths.STANDARD,
+    ns_coeffs: tuple[ArrayLike, ...] | tuple[tuple[ArrayLike, ...], ...] | str = STANDARD,
     ns_steps: ArrayLike = 5,
     beta: ArrayLike = 0.95,
     eps: ArrayLike = 1e-8,
@@ -46,8 +47,9 @@ def muon(
     Args:
         muon_weight_dimension_numbers: Also "flax" or "equinox", which takes that library's dense
             and convolution weights as matrices.
-        ns_dtype: The dtype of the iteration's products. "bfloat16" is the fastest. By default it
-            is bfloat16 where gradient and momentum both are, and otherwise at least float32.
+        ns_dtype: The dtype of the iteration's products. "bfloat16" is the fastest, and lets
+            oblong matrices take float16. By default it is bfloat16 where gradient and momentum
+            both are, and otherwise at least float32.
 
     Differs from optax as `scale_by_adam` does, and no square in a norm overflows or underflows.
 

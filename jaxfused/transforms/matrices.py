@@ -2,17 +2,17 @@
 
 import dataclasses
 import math
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.tree_util import KeyPath, keystr
 from optax.contrib import MuonDimensionNumbers
 
 from jaxfused import _trees
+from jaxfused.transforms.layouts import LAYOUTS
 
 _ARGUMENT = "`muon_weight_dimension_numbers`"
 
@@ -57,35 +57,8 @@ class View:
         return x.reshape([self.shape[i] for i in order]).transpose(np.argsort(order).tolist())
 
 
-def _last_names(path: KeyPath) -> list[str]:
-    """The names of a leaf's layer and of the leaf, without that of a Flax box around it."""
-    names = ["", "", *(keystr((key,), simple=True) for key in path)]
-    is_boxed = names[-1] in ("value", "raw_value")
-    return names[-3:-1] if is_boxed else names[-2:]
-
-
-def _flax(path: KeyPath, rank: int) -> MuonDimensionNumbers | None:
-    layer, name = _last_names(path)
-    if name != "kernel" or rank < 2:
-        return None
-    inputs = 1 if layer in ("query", "key", "value") else rank - 1  # Their heads are outputs.
-    return MuonDimensionNumbers(range(inputs), range(inputs, rank))
-
-
-def _equinox(path: KeyPath, rank: int) -> MuonDimensionNumbers | None:
-    is_weight = _last_names(path)[1] in ("weight", "weight_ih", "weight_hh")
-    return MuonDimensionNumbers(range(1, rank), 0) if is_weight and rank >= 2 else None
-
-
-_LAYOUTS: dict[str | None, Callable[[KeyPath, int], MuonDimensionNumbers | None]] = {
-    None: lambda _, rank: MuonDimensionNumbers() if rank == 2 else None,
-    "flax": _flax,
-    "equinox": _equinox,
-}
-
-
 def check(numbers: Any) -> None:
-    if isinstance(numbers, str) and numbers not in _LAYOUTS:
+    if isinstance(numbers, str) and numbers not in LAYOUTS:
         raise ValueError(f"{_ARGUMENT} may name 'flax' or 'equinox', but is {numbers!r}.")
 
 
@@ -93,18 +66,34 @@ def _is_entry(x: Any) -> bool:
     return x is None or isinstance(x, MuonDimensionNumbers)
 
 
+def _is_hole(x: Any) -> bool:
+    return x is None or isinstance(x, optax.MaskedNode)
+
+
+def _from_layout(name: str, leaves: dict[KeyPath, Any], tree: Any) -> dict[KeyPath, Any]:
+    found = LAYOUTS[name](tree, {path: x.shape for path, x in leaves.items()})
+    if not found and (left := [path for path, x in leaves.items() if len(x.shape) >= 2]):
+        raise ValueError(
+            f"{_ARGUMENT} is {name!r}, but no leaf is the weight of such a layer, not even "
+            f"`params{keystr(left[0])}`. Adam would take them all."
+        )
+    return found
+
+
 def _from_tree(numbers: Any, leaves: dict[KeyPath, Any], tree: Any) -> dict[KeyPath, Any]:
     """The entry at each leaf's path or above it."""
     entries = dict(jax.tree.leaves_with_path(numbers, is_leaf=_is_entry))
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is None)
-    known = {path[:n] for path, _ in nodes for n in range(len(path) + 1)}
+    nodes = dict(jax.tree.leaves_with_path(tree, is_leaf=_is_hole))
+    known = {path[:n] for path in nodes for n in range(len(path) + 1)}
+    holes = {path for path, x in nodes.items() if _is_hole(x)}
     for path, entry in entries.items():
         if not _is_entry(entry):
             raise TypeError(
                 f"{_ARGUMENT} must hold `MuonDimensionNumbers` or None, but has {entry!r} at "
                 f"`params{keystr(path)}`."
             )
-        if entry is not None and leaves and path not in known:
+        in_hole = any(path[:n] in holes for n in range(len(path)))
+        if entry is not None and leaves and path not in known and not in_hole:
             raise ValueError(
                 f"{_ARGUMENT} has an entry for `params{keystr(path)}`, which is missing."
             )
@@ -121,9 +110,9 @@ def _from_tree(numbers: Any, leaves: dict[KeyPath, Any], tree: Any) -> dict[KeyP
 
 def _view(path: KeyPath, shape: tuple[int, ...], numbers: MuonDimensionNumbers) -> View:
     rank = len(shape)
-    reduction, output = (tuple(map(operator.index, np.ravel(axes))) for axes in numbers)
+    reduction, output = (tuple(np.ravel(axes).tolist()) for axes in numbers)
     axes = reduction + output
-    in_range = rank >= 2 and all(-rank <= i < rank for i in axes)
+    in_range = rank >= 2 and all(isinstance(i, int) and -rank <= i < rank for i in axes)
     if not in_range or len({i % rank for i in axes}) < len(axes):
         raise ValueError(
             f"{_ARGUMENT} gives `params{keystr(path)}`, of shape {shape}, the axes {reduction} "
@@ -135,8 +124,10 @@ def _view(path: KeyPath, shape: tuple[int, ...], numbers: MuonDimensionNumbers) 
 def views(numbers: Any, tree: Any) -> dict[KeyPath, View]:
     """A view of each leaf that Muon takes."""
     leaves = {path: x for path, x in _trees.by_path(tree).items() if hasattr(x, "shape")}
-    if numbers is None or isinstance(numbers, str):
-        found = {path: _LAYOUTS[numbers](path, len(x.shape)) for path, x in leaves.items()}
+    if numbers is None:
+        found = {path: MuonDimensionNumbers() for path, x in leaves.items() if len(x.shape) == 2}
+    elif isinstance(numbers, str):
+        found = _from_layout(numbers, leaves, tree)
     else:
         found = _from_tree(numbers(tree) if _trees.is_function(numbers) else numbers, leaves, tree)
     return {path: _view(path, leaves[path].shape, x) for path, x in found.items() if x is not None}

@@ -23,9 +23,9 @@ from jaxfused.transforms import (
 )
 from jaxfused.transforms.hyperparameters import correction
 from jaxfused.transforms.matrices import View
+from jaxfused.transforms.newton_schulz import STANDARD
 from jaxfused.transforms.orthogonalize import HEADROOM
 
-STANDARD = (3.4445, -4.7750, 2.0315)
 _PRESETS = {
     "standard": STANDARD,
     "dion": (
@@ -72,6 +72,9 @@ def _checked_coeffs(coeffs: Any, steps: Any) -> Any:
         shape = ()
     if len(shape) not in (1, 2) or shape[-1] != 3 or 0 in shape:
         raise ValueError(f"`ns_coeffs` must be three numbers, or rows of three, but is {coeffs!r}.")
+    known = [x for x in jax.tree.leaves(coeffs) if not isinstance(x, jax.core.Tracer)]
+    if not all(np.isfinite(x).all() for x in known):
+        raise ValueError(f"`ns_coeffs` must be finite, but is {coeffs!r}.")
     if len(shape) == 2 and isinstance(steps, int) and shape[0] > steps:
         raise ValueError(f"`ns_coeffs` has a row for {shape[0]} steps, but `ns_steps` is {steps}.")
     return coeffs
@@ -133,6 +136,15 @@ def _iteration_dtype(settings: Settings, direction: Any, grad: Any, mu: Any) -> 
     return mu.dtype if precision.dtype_of(grad) == mu.dtype == jnp.bfloat16 else direction.dtype
 
 
+def _method(settings: Settings) -> newton_schulz.Method:
+    coeffs = jax.tree.leaves(settings.ns_coeffs)
+    is_standard = all(isinstance(x, float) for x in coeffs) and tuple(coeffs) == STANDARD
+    precision_name = str(jax.default_matmul_precision.value)
+    rounds_to_bfloat16 = jax.default_backend() == "tpu" or precision_name.startswith("BF16")
+    may_pair = is_standard and settings.preconditioning == "frobenius" and not rounds_to_bfloat16
+    return newton_schulz.Method(settings.preconditioning, may_pair)
+
+
 def _shape_factor(view: View, consistent_rms: Any) -> Any:
     if consistent_rms is None:
         return max(1, view.fan_out / view.fan_in) ** 0.5
@@ -149,9 +161,10 @@ def _orthogonal_momentum(
         grads, mus, wide = map(_trees.by_path, (updates, state.mu, directions))
         wide = {path: x for path, x in wide.items() if x.size}
         eps = jnp.asarray(hyperparameters.widen(settings.eps))
-        narrow = {
-            path: x.astype(_iteration_dtype(settings, x, grads[path], mus[path]))
-            for path, x in wide.items()
+        dtypes = [_iteration_dtype(settings, x, grads[path], mus[path]) for path, x in wide.items()]
+        narrow = {  # float64 has a wider range, so it is narrowed only over its norm.
+            path: x if x.dtype == jnp.float64 else x.astype(dtype)
+            for (path, x), dtype in zip(wide.items(), dtypes, strict=True)
         }
         factors = [
             None if views[path].is_stack else orthogonalize.normalizers(x, eps)
@@ -161,7 +174,8 @@ def _orthogonal_momentum(
             orthogonalize.orthogonalize,
             steps=settings.ns_steps,
             views=[views[path] for path in wide],
-            preconditioning=settings.preconditioning,
+            dtypes=dtypes,
+            method=_method(settings),
         )
         results = apart(run)(list(narrow.values()), factors, state.ns_coeffs, eps) if wide else []
         orthogonal = dict(zip(wide, results, strict=True))

@@ -5,7 +5,7 @@ It drives each singular value of `X` from (0, 1] towards 1, and keeps the singul
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,19 @@ from jax import lax
 
 from jaxfused.transforms import precision
 
+STANDARD = (3.4445, -4.7750, 2.0315)
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 _FLOOR = 1e-8  # optax's, for the divisors of "aol" and "schatten".
 # Two steps on the Gram matrix trade two long products for three square ones.
 _OBLONG = 2
+
+
+class Method(NamedTuple):
+    preconditioning: str
+    # The second step of a pair does not see the first one's rounding, and so can overshoot. Past
+    # 1.26 a singular value diverges. The standard coefficients reach 1.20 from a Frobenius norm,
+    # which leaves room for 11 bits, but not for bfloat16's 8. Others may leave no room.
+    may_pair: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +66,7 @@ class _Algebra:
         return coeffs[1] * gram + coeffs[2] * self.product(gram, gram)
 
     def advance(self, x: jax.Array, gram: jax.Array, steps: Sequence[jax.Array]) -> jax.Array:
-        """One step or two, with a single product by `x`.
-
-        Not three: rounding gives the Gram matrix negative eigenvalues, and in bfloat16 those
-        then grow far enough to spoil the result.
-        """
+        """One step or a pair, with a single product by `x`."""
         a, square = steps[0][0], self.polynomial(gram, steps[0])
         if len(steps) == 2:
             gram = self.shifted(a, square, self.shifted(a, square, gram))
@@ -74,8 +79,9 @@ def _rescaled(
     algebra: _Algebra, x: jax.Array, inverse: jax.Array, eps: Any, preconditioning: str
 ) -> tuple[jax.Array, jax.Array]:
     """The first iterate and its Gram matrix."""
-    inverse = inverse[:, None, None]
-    tiny = float(jnp.finfo(inverse.dtype).tiny) ** 0.5
+    limits = jnp.finfo(inverse.dtype)
+    inverse = jnp.minimum(inverse, limits.max)[:, None, None]  # It overflows for a subnormal norm.
+    tiny = float(limits.tiny) ** 0.5
     if preconditioning == "spectral":
         divisor = jnp.linalg.norm(x, 2, (1, 2), keepdims=True) + eps * inverse
         x = x / jnp.maximum(divisor, tiny).astype(x.dtype)
@@ -97,15 +103,21 @@ def iterate(
     coeffs: jax.Array,
     steps: Any,
     eps: Any,
-    preconditioning: str,
+    dtype: np.dtype,
+    method: Method,
 ) -> jax.Array:
     """The result for each matrix `x[i] / inverse[i]`, where `x[i]` has a norm of at most 1.
 
-    The products have `x`'s dtype. `coeffs` is one row `(a, b, c)` for all `steps`, or one for each.
+    `coeffs` is one row `(a, b, c)` for all `steps`, or one for each. The products and the result
+    have `dtype`, but pairs of steps take float16 for bfloat16.
     """
-    algebra = _Algebra(x.dtype, tall=x.shape[1] > x.shape[2])
+    is_oblong = max(x.shape[1:]) >= _OBLONG * min(x.shape[1:])
+    at_once = 2 if method.may_pair and is_oblong and isinstance(steps, int) else 1
+    if at_once == 2 and dtype == jnp.bfloat16:
+        dtype = np.dtype(np.float16)
+    algebra = _Algebra(dtype, tall=x.shape[1] > x.shape[2])
     x, coeffs = x.astype(algebra.wide), coeffs.astype(algebra.wide)
-    x, gram = _rescaled(algebra, x, inverse, eps, preconditioning)
+    x, gram = _rescaled(algebra, x, inverse, eps, method.preconditioning)
     if coeffs.ndim == 1 and not isinstance(steps, int):
         first = algebra.advance(x, gram, [coeffs])
         x = lax.fori_loop(
@@ -113,7 +125,6 @@ def iterate(
         )
         return x.astype(algebra.dtype)
     rows = [coeffs] * steps if coeffs.ndim == 1 else list(coeffs)
-    at_once = 2 if max(x.shape[1:]) >= _OBLONG * min(x.shape[1:]) else 1
     for i in range(0, len(rows), at_once):
         x = algebra.advance(x, algebra.gram(x) if i else gram, rows[i : i + at_once])
     return x.astype(algebra.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxfused.transforms import newton_schulz, norms
@@ -27,12 +28,19 @@ def normalizers(x: jax.Array, eps: Any) -> Factors:
     return shift, 1 / jnp.where(divisor == 0, 1, divisor)
 
 
+# JAX cannot transpose its own barrier where only some operands have a derivative.
+_barrier = jax.custom_jvp(lax.optimization_barrier)
+_barrier.defjvp(lambda primals, tangents: (_barrier(*primals), *tangents))
+
+
 def _has_hidden_sharding(leaf: jax.Array) -> bool:
     mesh = jax.typeof(leaf).sharding.mesh
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def _batches(leaves: Sequence[jax.Array], views: Sequence[View]) -> Iterator[list[int]]:
+def _batches(
+    leaves: Sequence[jax.Array], views: Sequence[View], dtypes: Sequence[np.dtype]
+) -> Iterator[list[int]]:
     """The leaves' numbers, in batches of even size. A leaf that is a stack is a batch already.
 
     On an Auto mesh each leaf is alone, since batching leaves of different shardings moves them.
@@ -40,7 +48,7 @@ def _batches(leaves: Sequence[jax.Array], views: Sequence[View]) -> Iterator[lis
     groups = collections.defaultdict(list)
     for i, (leaf, view) in enumerate(zip(leaves, views, strict=True)):
         alone = view.is_stack or _has_hidden_sharding(leaf)
-        groups[i if alone else (jax.typeof(leaf), view)].append(i)
+        groups[i if alone else (jax.typeof(leaf), view, dtypes[i])].append(i)
     for group in groups.values():
         count = -(-len(group) // max(1, _BATCH_BYTES // leaves[group[0]].nbytes))
         for i in range(count):
@@ -48,16 +56,17 @@ def _batches(leaves: Sequence[jax.Array], views: Sequence[View]) -> Iterator[lis
 
 
 def _normalized(
-    leaf: jax.Array, view: View, factors: Factors | None, eps: Any
+    leaves: Sequence[jax.Array], view: View, factors: Sequence[Factors | None], eps: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """A leaf's matrices over their norms, and what each is of the true momentum."""
-    batch = view.to_batch(leaf)
-    if factors is None:
+    """The leaves' matrices over their norms, and what each is of the true momentum."""
+    batch = jnp.concatenate([view.to_batch(x) for x in leaves])
+    if view.is_stack:
         shift, inverse = jax.vmap(lambda x: normalizers(x, eps))(batch)
     else:
-        shift, inverse = (x[None] for x in factors)
-    normalized = jax.vmap(norms.scaled)(batch, (shift, inverse))
-    return normalized.astype(leaf.dtype), HEADROOM * shift * inverse
+        # Without the barrier XLA works the factors out again for every element.
+        columns = [jnp.stack(x) for x in zip(*factors, strict=True)]
+        shift, inverse = _barrier(columns)
+    return jax.vmap(norms.scaled)(batch, (shift, inverse)), HEADROOM * shift * inverse
 
 
 def orthogonalize(
@@ -68,27 +77,31 @@ def orthogonalize(
     *,
     steps: Any,
     views: Sequence[View],
-    preconditioning: str,
+    dtypes: Sequence[np.dtype],
+    method: newton_schulz.Method,
 ) -> list[jax.Array]:
-    """Each leaf's result, in its type. `factors` are its `normalizers`, or None for a stack."""
+    """Each leaf's result. `factors` are its `normalizers`, or None for a stack."""
 
     def all_batches(leaves: Any, factors: Any, coeffs: Any, eps: Any, traced: Any) -> Any:
         results = list(leaves)
         earlier: list[int] = []
         for numbers in batches:
             # Or XLA could hold the temporaries of all batches at once.
-            tied = lax.optimization_barrier({i: results[i] for i in earlier + numbers})
+            tied = _barrier({i: results[i] for i in earlier + numbers})
             results = [tied.get(i, x) for i, x in enumerate(results)]
-            parts = [_normalized(results[i], views[i], factors[i], eps) for i in numbers]
-            x, inverse = map(jnp.concatenate, zip(*parts, strict=True))
+            view, dtype = views[numbers[0]], dtypes[numbers[0]]
+            x, inverse = _normalized(
+                [results[i] for i in numbers], view, [factors[i] for i in numbers], eps
+            )
             count = steps if traced is None else traced
-            x = newton_schulz.iterate(x, inverse, coeffs, count, eps, preconditioning)
+            x = newton_schulz.iterate(x, inverse, coeffs, count, eps, dtype, method)
             for i, part in zip(numbers, jnp.split(x, len(numbers)), strict=True):
-                results[i] = views[i].from_batch(part)
+                results[i] = view.from_batch(part)
             earlier = numbers
         return results
 
-    batches, shardings = list(_batches(leaves, views)), [jax.typeof(x).sharding for x in leaves]
+    batches = list(_batches(leaves, views, dtypes))
+    shardings = [jax.typeof(x).sharding for x in leaves]
     args = leaves, factors, coeffs, eps, None if isinstance(steps, int) else steps
     mesh = next((x.mesh for x in shardings if x.mesh.explicit_axes), None)
     if mesh is None:

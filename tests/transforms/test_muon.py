@@ -4,13 +4,12 @@ import functools
 import inspect
 import re
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx, serialization
+from flax import serialization
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -101,40 +100,20 @@ def test_each_matrix_of_a_stack_has_a_norm_of_its_own():
     ref.assert_close(got, -np.stack([ref.numpy_newton_schulz(x)] * 2))
 
 
-class Linen(linen.Module):
-    @linen.compact
-    def __call__(self, tokens):
-        boxed = linen.with_partitioning(linen.initializers.lecun_normal(), (None,) * 3)
-        x = linen.Conv(4, 3, kernel_init=boxed, name="conv")(linen.Embed(5, 6)(tokens))
-        return linen.MultiHeadAttention(2, name="attend")(x)
-
-
-def layouts():
-    """Parameters, and the name and the dimension numbers of each shape that Muon should take."""
-    key = jax.random.key(0)
-    attention = {(4, 2, 2): Numbers(0, (1, 2)), (2, 2, 4): Numbers((0, 1), 2)}
-    params = Linen().init(key, jnp.zeros((1, 3), int))
-    yield params, "flax", attention | {(3, 6, 4): Numbers((0, 1), 2)}
-    conv = nnx.Conv(2, 5, (3, 3), rngs=nnx.Rngs(0))
-    yield nnx.state(conv), "flax", {(3, 3, 2, 5): Numbers((0, 1, 2), 3)}
-    layers = [
-        eqx.nn.Conv2d(2, 20, 2, key=key),
-        eqx.nn.Lambda(jnp.tanh),
-        eqx.nn.Linear(3, 7, key=key),
-    ]
-    params = eqx.filter(eqx.nn.Sequential(layers), eqx.is_array)
-    yield params, "equinox", {(20, 2, 2, 2): Numbers((1, 2, 3), 0), (7, 3): Numbers(1, 0)}
-
-
-def test_the_ready_made_layouts_take_each_librarys_weights(standard_promotion):
-    for params, name, by_shape in layouts():
-        leaves, structure = jax.tree.flatten(params)
-        grads = list(ref.draw([x.shape for x in leaves]).values())
-        numbers = [by_shape.get(x.shape) for x in leaves]
-        expected, _ = optaxs(leaves, [grads], muon_weight_dimension_numbers=numbers)
-        tx = jaxfused.muon(0.1, muon_weight_dimension_numbers=name)
-        got, _ = ref.with_optax(tx, params, [structure.unflatten(grads)])
-        ref.assert_close(jax.tree.leaves(got), expected)
+def test_a_tree_of_dimension_numbers_works_under_a_mask():
+    params, gradients = ref.problem(FEW, steps=1)
+    numbers = dict(zip(params, [Numbers(1, 0), Numbers(), None], strict=True))
+    mask = dict(zip(params, [True, False, True], strict=True))
+    with jax.numpy_rank_promotion("allow"):
+        got, expected = (
+            ref.with_optax(
+                optax.masked(muon(0.1, muon_weight_dimension_numbers=numbers), mask),
+                params,
+                gradients,
+            )
+            for muon in (jaxfused.muon, optax.contrib.muon)
+        )
+    ref.assert_close(got, expected)
 
 
 def test_explain_says_which_leaf_went_where():
@@ -207,11 +186,12 @@ def test_injected_hyperparameters_count_the_steps_too(kernels, standard_promotio
 
 
 def test_derivatives_under_vmap_are_optaxs(standard_promotion):
-    params, (grads,) = ref.problem(FEW[:1], steps=1)
+    params, (fixed,) = ref.problem(FEW[:2], steps=1)
+    grads = {"leaf0000": fixed["leaf0000"]}
 
     def derivative(muon):
         def after(rate, grads):
-            return jnp.sum(ref.with_optax(muon(rate), params, [grads])[0]["leaf0000"] ** 2)
+            return jnp.sum(ref.with_optax(muon(rate), params, [fixed | grads])[0]["leaf0000"] ** 2)
 
         return jax.vmap(jax.grad(after, (0, 1)), (0, None))(jnp.array([0.1, 0.2]), grads)
 
@@ -272,6 +252,7 @@ def test_on_a_mesh_it_is_right_and_moves_no_more_than_optax(
         ("ns_coeffs", (1, 2)),
         ("ns_coeffs", ((1, 2, 3), (1, 2))),
         ("ns_coeffs", ((1, 2, 3),) * 6),
+        ("ns_coeffs", (np.nan, 2, 3)),
         ("ns_steps", 0),
         ("ns_steps", 2.5),
         ("ns_dtype", "float16"),
@@ -291,7 +272,12 @@ def test_a_bad_argument_is_named(name, value):
 
 @pytest.mark.parametrize(
     "numbers",
-    [{"w": Numbers(0, 2)}, {"w": Numbers(1, -1)}, {"w": True}, {"v": None}, {"w": [Numbers()]}],
+    [
+        *({"w": x} for x in (Numbers(0, 2), Numbers(1, -1), Numbers(0.0, 1), True, [Numbers()])),
+        {"v": None},
+        "flax",
+        "equinox",
+    ],
 )
 def test_bad_dimension_numbers_name_the_leaf(numbers):
     tx = jaxfused.muon(0.1, muon_weight_dimension_numbers=numbers)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from jaxfused.fusion.internals import jaxprs
@@ -22,7 +23,7 @@ def orthogonalized(**options):
     def run(grads):
         tx = jaxfused.muon(-1.0, nesterov=False, consistent_rms=1.0, **options)
         new, _ = first_step(tx)(jax.tree.map(jnp.zeros_like, grads), grads)
-        return jax.tree.map(lambda x: x / max(x.shape) ** 0.5, new)
+        return jax.tree.map(lambda x: x / max(x.shape[-2:]) ** 0.5, new)
 
     return run
 
@@ -57,7 +58,7 @@ def test_bfloat16_is_within_three_percent_on_ordinary_gradients(kernels):
     grads = list(ref.draw(SHAPES).values())
     for x, got in zip(grads, kernels.run(orthogonalized(ns_dtype="bfloat16"), grads), strict=True):
         expected = ref.numpy_newton_schulz(x)
-        assert 1e-3 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
+        assert 5e-4 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
 
 
 def test_float32_adds_no_direction_to_a_gradient_of_rank_one(kernels):
@@ -80,6 +81,35 @@ def test_zero_tiny_huge_and_rank_one_gradients_give_bounded_updates(
         for scale in 1e-44, 1e-37, 1e-20, 1, 1e20, jnp.finfo("float32").max:
             largest = singular_values(step(zeros, scale * grads)[0])[0]
             assert (0.6 if scale >= 1 else 0) <= largest < 1.25
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ns_steps": 10}, {"ns_coeffs": "dion"}, {"preconditioning": "aol"}], ids=str
+)
+def test_no_gradient_of_low_rank_makes_bfloat16_diverge(kernels, options):
+    rng, numbers = np.random.default_rng(0), MuonDimensionNumbers(2, 1)
+    kept = np.arange(4) <= rng.integers(4, size=(4000, 1, 1))
+    grads = jnp.float32(kept * rng.normal(size=(4000, 8, 4)) @ rng.normal(size=(4000, 4, 32)))
+    run = orthogonalized(ns_dtype="bfloat16", muon_weight_dimension_numbers=numbers, **options)
+    largest = singular_values(kernels.run(run, grads))[:, 0]
+    assert 0.6 < largest.min() < largest.max() < 1.23
+
+
+def test_a_tpu_takes_single_steps_since_all_its_products_round_to_bfloat16(monkeypatch):
+    def products():
+        equations = jaxprs.equations(jax.make_jaxpr(orthogonalized())(jnp.ones((4, 8))))
+        return sum(x.primitive.name == "dot_general" for x in equations)
+
+    assert products() == 7 + 7 + 3
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert products() == 5 * 3
+
+
+@pytest.mark.parametrize("scale", [1e-60, 1e60])
+def test_float64_keeps_its_range_with_a_narrow_iteration(x64, scale):
+    x = np.random.default_rng(0).normal(size=(8, 12))
+    got = jax.jit(orthogonalized(ns_dtype="float32", eps=0.0))(scale * x)
+    ref.assert_close(got, ref.numpy_newton_schulz(x), 1e-4)
 
 
 @pytest.mark.parametrize(("cap", "batches"), [(2**28, {5}), (3 * 128, {2, 3}), (1, {1})])

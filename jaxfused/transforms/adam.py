@@ -40,19 +40,14 @@ def _coefficients(settings: Settings, count: jax.Array) -> dict[str, Any]:
     """One step's scalars, with the bias corrections folded into factors."""
     c = leafwise.rates(b1=settings.b1, b2=settings.b2)
     c["eps"], c["eps_root"] = map(hyperparameters.widen, (settings.eps, settings.eps_root))
-    b1, b2 = c["b1"].decay, c["b2"].decay
-    c["mu_factor"], c["nu_factor"] = correction(b1, count), correction(b2, count)
-    if settings.nesterov:
-        c["grad_factor"] = c["b1"].rest * c["mu_factor"]
-        c["mu_factor"] = b1 * correction(b1, optax.safe_increment(count))
+    c |= leafwise.momentum_factors(c["b1"], count, settings.nesterov)
+    c["nu_factor"] = correction(c["b2"].decay, count)
     return c
 
 
 def _adam(g: jax.Array, mu: jax.Array, nu: jax.Array, c: Any) -> tuple[jax.Array, ...]:
     mu, nu = c["b1"].average(g, mu), c["b2"].average(leafwise.square(g), nu)
-    mu_hat = c["mu_factor"] * mu
-    if "grad_factor" in c:
-        mu_hat += c["grad_factor"] * g
+    mu_hat = leafwise.corrected_momentum(g, mu, c)
     return mu_hat / (jnp.sqrt(c["nu_factor"] * nu + c["eps_root"]) + c["eps"]), mu, nu
 
 

@@ -60,6 +60,21 @@ def rates(**decays: Any) -> dict[str, Any]:
     return {name: Rate(decay, 1 - decay) for name, decay in wide.items()}
 
 
+def momentum_factors(rate: Rate, count: jax.Array, nesterov: bool) -> dict[str, Any]:
+    """The coefficients that `corrected_momentum` takes."""
+    factor = hyperparameters.correction(rate.decay, count)
+    if not nesterov:
+        return {"mu_factor": factor}
+    ahead = hyperparameters.correction(rate.decay, optax.safe_increment(count))
+    return {"mu_factor": rate.decay * ahead, "grad_factor": rate.rest * factor}
+
+
+def corrected_momentum(g: jax.Array, mu: jax.Array, c: Any) -> jax.Array:
+    """The new average `mu` without its bias or, with Nesterov's factors, one step ahead."""
+    mu_hat = c["mu_factor"] * mu
+    return mu_hat + c["grad_factor"] * g if "grad_factor" in c else mu_hat
+
+
 def transformation(
     init: Callable[[Any], Any],
     rule: Rule,

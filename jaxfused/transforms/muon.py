@@ -21,7 +21,6 @@ from jaxfused.transforms import (
     orthogonalize,
     precision,
 )
-from jaxfused.transforms.hyperparameters import correction
 from jaxfused.transforms.matrices import View
 from jaxfused.transforms.newton_schulz import STANDARD
 from jaxfused.transforms.orthogonalize import HEADROOM
@@ -104,8 +103,7 @@ def _checked(settings: Settings) -> Settings:
 
 def _direction(g: jax.Array, mu: jax.Array, c: Any) -> tuple[jax.Array, ...]:
     mu = c["beta"].average(g, mu)
-    direction = c["mu_factor"] * mu
-    return direction + c["grad_factor"] * g if "grad_factor" in c else direction, mu
+    return leafwise.corrected_momentum(g, mu, c), mu
 
 
 def _momentum(settings: Settings) -> optax.GradientTransformation:
@@ -117,12 +115,8 @@ def _momentum(settings: Settings) -> optax.GradientTransformation:
 
     def coefficients(count: jax.Array) -> dict[str, Any]:
         c = leafwise.rates(beta=settings.beta)
-        beta, rest = c["beta"]
-        c["mu_factor"] = HEADROOM * correction(beta, count)
-        if settings.nesterov:
-            c["grad_factor"] = rest * c["mu_factor"]
-            c["mu_factor"] = HEADROOM * beta * correction(beta, optax.safe_increment(count))
-        return c
+        factors = leafwise.momentum_factors(c["beta"], count, settings.nesterov)
+        return c | {name: HEADROOM * factor for name, factor in factors.items()}
 
     slow = {"mu": hyperparameters.is_slow(settings.beta)}
     return leafwise.transformation(init, _direction, coefficients, slow, counter="count")

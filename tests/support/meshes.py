@@ -33,15 +33,16 @@ def place(tree, mesh, specs):
     return jax.device_put(tree, shardings)
 
 
+_COLLECTIVES = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+
+
 def collectives(compiled):
-    names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    return collections.Counter(re.findall(rf" ({names})(?:-start)?\(", compiled.as_text()))
+    return collections.Counter(re.findall(rf" ({_COLLECTIVES})(?:-start)?\(", compiled.as_text()))
 
 
 def elements_moved(compiled):
     """The size of the results of all collectives."""
-    names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    results = " ".join(re.findall(rf"= (.*) (?:{names})\(", compiled.as_text()))
+    results = " ".join(re.findall(rf"= (.*) (?:{_COLLECTIVES})\(", compiled.as_text()))
     shapes = re.findall(r"\[([\d,]*)\]", results)
     return sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes)
 

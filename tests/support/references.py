@@ -55,12 +55,12 @@ def numpy_adamw(params, gradients, rate, max_norm=np.inf, decay=1e-4, b1=0.9, b2
     return p, m, v
 
 
-def numpy_newton_schulz(x, rows=((3.4445, -4.775, 2.0315),) * 5):
+def numpy_newton_schulz(x):
     """The iteration, done on the singular values."""
     u, s, vt = np.linalg.svd(np.asarray(x, np.float64), full_matrices=False)
     s = s / (np.sqrt((s**2).sum()) + 1e-8)
-    for a, b, c in rows:
-        s = a * s + b * s**3 + c * s**5
+    for _ in range(5):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
     return u * s @ vt
 
 

@@ -58,7 +58,7 @@ def test_bfloat16_is_within_three_percent_on_ordinary_gradients(kernels):
     grads = list(ref.draw(SHAPES).values())
     for x, got in zip(grads, kernels.run(orthogonalized(ns_dtype="bfloat16"), grads), strict=True):
         expected = ref.numpy_newton_schulz(x)
-        assert 5e-4 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
+        assert 1e-3 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
 
 
 def test_float32_adds_no_direction_to_a_gradient_of_rank_one(kernels):

@@ -7,6 +7,7 @@ comma := ,
 EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 READY := $(VENV)/.ready-$(CUDA)$(JAX)
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
+PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-routes test-optax lint check bench
 
@@ -14,14 +15,14 @@ demo: $(READY)
 	$(VENV)/bin/python examples/train_gpt.py $(ARGS)
 
 test: $(READY)
-	$(VENV)/bin/python -m pytest -q -n $(WORKERS) $(ARGS)
+	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) $(ARGS)
 
 # What depends on JAX's internals. For one version: make test-routes JAX=0.12 VENV=.venv-0.12
 test-routes: $(READY)
-	$(VENV)/bin/python -m pytest -q -n $(WORKERS) tests/fusion tests/pallas -k 'not random' $(ARGS)
+	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/fusion tests/pallas -k 'not random' $(ARGS)
 
 test-optax: $(READY)
-	$(VENV)/bin/python -m tests.optax_suite -q -n $(WORKERS) $(ARGS)
+	$(VENV)/bin/python -m tests.optax_suite $(PYTEST_FLAGS) $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .

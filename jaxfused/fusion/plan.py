@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxfused._parts import even_parts
 from jaxfused.fusion import classify, jobs, shards, traffic
 from jaxfused.fusion.graph import Builder, Graph, Kind, Node, Value, build
 from jaxfused.fusion.jobs import Recipe
@@ -145,9 +146,7 @@ def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
     """As few launches, of even length, as hold leaves that do the same work."""
     # Leaves with the same replicas stand together, and so share a subtotal.
     recipes = sorted(recipes, key=lambda r: str(r.sharding and shards.axes_of(r.sharding)))
-    count = -(-len(recipes) // tiling.max_leaves(program))
-    for i in range(count):
-        part = recipes[i * len(recipes) // count : (i + 1) * len(recipes) // count]
+    for part in even_parts(recipes, tiling.max_leaves(program)):
         columns = _columns(r.scalars for r in part)
         scalars = tuple(map(_scalar, columns))
         yield Launch(

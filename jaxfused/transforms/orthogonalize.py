@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused._parts import even_parts
 from jaxfused.transforms import newton_schulz, norms
 from jaxfused.transforms.matrices import View
 
@@ -50,9 +51,7 @@ def _batches(
         alone = view.is_stack or _has_hidden_sharding(leaf)
         groups[i if alone else (jax.typeof(leaf), view, dtypes[i])].append(i)
     for group in groups.values():
-        count = -(-len(group) // max(1, _BATCH_BYTES // leaves[group[0]].nbytes))
-        for i in range(count):
-            yield group[i * len(group) // count : (i + 1) * len(group) // count]
+        yield from even_parts(group, max(1, _BATCH_BYTES // leaves[group[0]].nbytes))
 
 
 def _normalized(

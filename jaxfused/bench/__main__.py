@@ -48,7 +48,7 @@ def _run_case(
     results = timing.race(contestants, steps, rounds)
     for who, result in results.items():
         result["distance_from_optax"] = distances[who]
-    return {**case.facts(), "contestants": results}
+    return {**case.facts(programs), "contestants": results}
 
 
 def _lines(name: str, result: dict[str, Any]) -> list[str]:
@@ -56,13 +56,18 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
         return ("-" if value is None else format(value / unit, spec)).rjust(width)
 
     baseline_ms, floor_ms = result["contestants"]["optax"]["median_ms"], result.get("floor_ms")
+    moves = [
+        f"{'':24}{who} moves parameters, moments and gradients by: "
+        + (", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "nothing")
+        for who, kinds in result.get("moves", {}).items()
+    ]
     return [
         f"{name:24}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
         f"{baseline_ms / r['median_ms']:9.2f}x{cell(floor_ms, '.3f', 10)}"
         f"{cell(result.get('floor_bytes'), '.0f', 7, r['median_ms'] * 1e6)}"
         f"{cell(r['compile_s'], '.1f', 11)}{cell(r['temporary_bytes'], '.2f', 10, 1e6)}"
         for who, r in result["contestants"].items()
-    ]
+    ] + moves
 
 
 def _positive(text: str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfused.bench import torch_peer, trees, workloads
+from jaxfused.bench import moves, torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
 
@@ -39,7 +39,7 @@ class TreeCase:
         """For the distance from optax, over its size. In bfloat16 optax rounds every operation."""
         return 1e-3 if self.dtype == "float32" else 0.2
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         parameters = sum(map(math.prod, self.shapes()))
         parameter_bytes = parameters * jnp.dtype(self.dtype).itemsize
         facts = {"leaves": len(self.shapes()), "parameter_bytes": parameter_bytes}
@@ -95,14 +95,16 @@ class TrainCase:
     compiles_alone = True  # XLA times matrix and convolution algorithms as it compiles.
     tolerance = 0.02  # For `early_loss`.
 
-    def facts(self) -> dict[str, Any]:
-        return {}
+    def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
+        """Gradients and moments have their parameter's size, and no activation does."""
+        return {"moves": {name: moves.count(x.text(), self._sizes) for name, x in programs.items()}}
 
     def lower(self, steps: int) -> dict[str, Program]:
         from jaxfused.bench import models
 
         model, *self._batch = getattr(models, self.model)()
         variables = jax.jit(model.init)(_key(0), self._batch[0][:1])
+        self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
         self._states = {
             name: models.start(model, variables, self.optimizer(library))
             for name, library in workloads.LIBRARIES.items()

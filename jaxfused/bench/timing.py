@@ -58,6 +58,10 @@ class Program:
         self._compiled = self._lowered.compile()
         self._compile_s += time.perf_counter() - started
 
+    def text(self) -> str:
+        """The compiled program."""
+        return self._compiled.as_text() or ""
+
     def enter(
         self, carry: Any, constants: Any, outcome: Callable[[Any], list[jax.Array]]
     ) -> Contestant:
@@ -75,7 +79,7 @@ class Program:
             lambda: outcome(carry),
             self._compile_s,
             None if memory is None else memory.temp_size_in_bytes,
-            (self._compiled.as_text() or "").count('custom_call_target="mosaic_gpu'),
+            self.text().count('custom_call_target="mosaic_gpu'),
         )
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import jaxfused
 from jaxfused.bench import __main__ as bench
-from jaxfused.bench import cases, models, trees, workloads
+from jaxfused.bench import cases, models, moves, trees, workloads
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -48,6 +48,7 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
     assert list(report["cases"]) == ["mlp", "calls", "train-gpt2"]
     mlp = report["cases"]["mlp"]
     assert mlp["floor_ms"] == pytest.approx(32 * 10_306 / report["bandwidth_bytes_per_s"] * 1e3)
+    assert set(report["cases"]["train-gpt2"]["moves"]) == {"optax", "jaxfused"}
     printed = capsys.readouterr().out
     for case in report["cases"].values():
         for result in map(case["contestants"].get, ("optax", "jaxfused")):
@@ -66,7 +67,7 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     carry = jax.eval_shape(ours.init, params)
     plan = jaxfused.explain(jax.jit(ours.run, donate_argnums=0), carry, params)
     if name != "adafactor":
-        assert sum(x.bytes_moved for x in plan.launches) == case.facts()["floor_bytes"]
+        assert sum(x.bytes_moved for x in plan.launches) == case.facts({})["floor_bytes"]
     assert all(x.in_place == len(x.writes) for x in plan.launches)
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])
@@ -81,6 +82,18 @@ def test_each_mesh_each_miss_and_muon_agree_with_optax(name, monkeypatch, capsys
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])
     assert re.search("small +jaxfused", capsys.readouterr().out)
+
+
+def test_moves_are_counted_by_size_kind_and_dtype():
+    hlo = """
+        %a = f32[3,3,8,4]{3,2,1,0} copy(%p)
+        ROOT %b = bf16[4,3,3,8]{3,2,1,0} transpose(%q), dimensions={3,0,1,2}
+        %c = bf16[288]{0} transpose(%r), dimensions={0}
+        %d = bf16[2,144,7]{2,1,0} copy(%activation)
+        %e = f32[288]{0} add(%copy, %transpose)
+        %f = s32[] copy(%count)
+    """
+    assert moves.count(hlo, {288}) == {"bf16 transpose": 2, "f32 copy": 1}
 
 
 def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):

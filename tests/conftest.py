@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from jaxfused.fusion.route import emulate_kernels
+from jaxfused.pallas import probe, symmetric
 from tests.support.backends import Backend
 
 hypothesis.settings.register_profile(
@@ -54,3 +55,11 @@ def standard_promotion():
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def few_tiles(request, monkeypatch):
+    """Lets small symmetric products take their kernel."""
+    if request.node.get_closest_marker("gpu") and not probe.is_hopper():
+        pytest.skip("needs a Hopper card")
+    monkeypatch.setattr(symmetric, "_FEWEST_TILES", 1)

@@ -7,6 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion.graph import apart
+from jaxfused.fusion.products import symmetric_product
 from jaxfused.fusion.route import Implementation
 from jaxfused.fusion.transformation import fuse
 from jaxfused.transforms import adam, hyperparameters
@@ -83,6 +84,6 @@ def muon(
         consistent_rms=consistent_rms,
         ns_dtype=ns_dtype,
     )
-    numbers = muon_weight_dimension_numbers
-    tx = maths.muon(learning_rate, settings, weight_decay, weight_decay_mask, numbers, adamw, apart)
+    numbers, means = muon_weight_dimension_numbers, maths.Means(apart, symmetric_product)
+    tx = maths.muon(learning_rate, settings, weight_decay, weight_decay_mask, numbers, adamw, means)
     return fuse(tx, implementation=implementation)

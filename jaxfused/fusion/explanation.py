@@ -53,6 +53,7 @@ class Explanation:
         not_fused: What stays on plain XLA or costs extra, and why.
         runs_here: Whether this machine has a GPU on which the kernels work.
         groups: For Muon, the paths of the leaves under "muon" and under "adam". Otherwise empty.
+        symmetric_products: How many of Muon's products take their own kernel on this machine's GPU.
     """
 
     launches: tuple[LaunchFacts, ...]
@@ -60,6 +61,7 @@ class Explanation:
     not_fused: tuple[str, ...]
     runs_here: bool
     groups: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)
+    symmetric_products: int = 0
 
     @property
     def bytes_per_parameter(self) -> float:
@@ -86,6 +88,8 @@ class Explanation:
         for name, paths in self.groups.items():
             listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
             notes.append(f"{name.capitalize()} takes {listed}.")
+        if self.symmetric_products:
+            notes.append(f"A kernel does {self.symmetric_products} symmetric products.")
         if self.launches and not self.runs_here:
             notes.append("This machine has no such GPU, so here the step runs on plain XLA.")
         return notes
@@ -192,4 +196,5 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         tuple(found.not_fused),
         runs_here=bool(probe.gpus()) and probe.failure() is None,
         groups=_groups.find(traced.args_info if is_tx else (args, kwargs)),
+        symmetric_products=found.symmetric_products,
     )

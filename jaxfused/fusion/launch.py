@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxfused.fusion import report, shards, xla_sums
 from jaxfused.fusion.internals import lowering, types
 from jaxfused.fusion.plan import Launch
-from jaxfused.pallas import emulation
+from jaxfused.pallas import emulation, executors
 from jaxfused.pallas.spec import Columns, Executor, Program, Results, Scalars
 
 launch_p = core.Primitive("jaxfused_launch")
@@ -63,16 +63,10 @@ class _Call:
     executor: Executor
 
 
-def _kernel(program: Program, scalars: Scalars, arrays: Columns) -> Results:
-    from jaxfused.pallas import kernel  # Loads Mosaic GPU.
-
-    return kernel.run(program, scalars, arrays)
-
-
 def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
     """See `pallas.spec.Executor`."""
     operands, tree = jax.tree.flatten((scalars, arrays))
-    executor = xla_sums.run if launch.on_xla else emulation.run if emulate else _kernel
+    executor = xla_sums.run if launch.on_xla else emulation.run if emulate else executors.launch
     sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
     call = _Call(launch.program, tree, sizes, launch.first_blocks[-1], shardings, executor)
     results = iter(launch_p.bind(*operands, call=call))

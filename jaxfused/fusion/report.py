@@ -35,6 +35,7 @@ class Report:
     launches: list[LaunchFacts] = dataclasses.field(default_factory=list)
     not_fused: list[str] = dataclasses.field(default_factory=list)
     parameters: int = 0
+    symmetric_products: int = 0
 
 
 def _save(ctx: mlir.LoweringRuleContext) -> None:
@@ -58,6 +59,11 @@ def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[
 
 def add_parameters(ctx: mlir.LoweringRuleContext, count: int) -> None:
     lowering.per_module(ctx, Report).parameters += count
+    _save(ctx)
+
+
+def add_product(ctx: mlir.LoweringRuleContext) -> None:
+    lowering.per_module(ctx, Report).symmetric_products += 1
     _save(ctx)
 
 

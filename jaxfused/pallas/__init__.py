@@ -1,4 +1,4 @@
-"""Runs one launch: the same elementwise program over many leaves. Private.
+"""Runs one launch: an elementwise program over many leaves, or a symmetric product. Private.
 
-`kernel` and `memory` import Mosaic GPU, so they are imported only when a launch is lowered.
+The kernels and `memory` import Mosaic GPU, so they are reached only through `executors`.
 """

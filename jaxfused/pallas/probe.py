@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxfused.pallas import executors, symmetric
 from jaxfused.pallas.spec import Executor, Op, Program, Reduction, Scalar, Store
 
 _FLOAT32 = np.dtype(np.float32)
@@ -28,39 +30,68 @@ def gpus() -> list[Any]:
         return []
 
 
+def is_hopper() -> bool:
+    """Whether there are GPUs, all with the matrix instructions of the symmetric product."""
+    return {device.compute_capability for device in gpus()} == {"9.0"}
+
+
+def _verdict(
+    fn: Callable[..., Any], operands: Any, device: Any, is_right: Callable[[Any], bool]
+) -> str | None:
+    try:
+        results = jax.device_get(jax.jit(fn)(*jax.device_put(operands, device)))
+    except Exception as error:  # Any failure of an untried compiler or card means the same.
+        return f"a probe launch failed with {type(error).__name__}: {str(error)[:200]}"
+    return None if is_right(results) else "a probe launch gave a wrong result"
+
+
 def try_launch(run: Executor, device: Any) -> str | None:
     """Why `run` cannot be trusted on `device`, or None if it gave the right answer."""
     roots = [np.arange(size, dtype=np.float32) % 50 for size in (3, 9001)]
-    factors = np.array([4, 9], np.float32)
-    operands = [factors], [[x + 1 for x in roots], [x * x for x in roots]]
-    try:
-        launch = jax.jit(functools.partial(run, _PROGRAM))
-        (stored,), (partials,) = jax.device_get(launch(*jax.device_put(operands, device)))
-    except Exception as error:  # Any failure of an untried compiler or card means the same.
-        return f"a probe launch failed with {type(error).__name__}: {str(error)[:200]}"
+    factors, first = np.array([4, 9], np.float32), [x + 1 for x in roots]
     expected = [x * np.sqrt(factor) for x, factor in zip(roots, factors, strict=True)]
-    if all(map(np.allclose, stored, expected)) and partials.sum() == sum(map(sum, operands[1][0])):
-        return None
-    return "a probe launch gave a wrong result"
+
+    def is_right(results: Any) -> bool:
+        (stored,), (partials,) = results
+        return all(map(np.allclose, stored, expected)) and partials.sum() == sum(map(sum, first))
+
+    operands = [factors], [first, [x * x for x in roots]]
+    return _verdict(functools.partial(run, _PROGRAM), operands, device, is_right)
+
+
+def try_product(run: symmetric.Executor, device: Any) -> str | None:
+    """Like `try_launch`, for a symmetric product. Its numbers are whole, so nothing rounds."""
+    side = 2 * symmetric.TILE
+    half = np.random.default_rng(0).integers(-1, 2, (1, side, side)).astype(np.float32)
+    x, factors = half + half.swapaxes(1, 2), np.array([-1, 3, 2], np.float32)
+    expected, narrow = -x @ x + 3 * np.eye(side) + 2 * x, x.astype(np.float16)
+    product = functools.partial(run, symmetric.Form.PLAIN)
+    is_right = functools.partial(np.array_equal, expected)
+    return _verdict(product, (narrow, narrow, factors, narrow), device, is_right)
 
 
 def _try_gpu(device: Any) -> str | None:
     # An illegal instruction would break the whole process's CUDA context, so do not even try.
     if float(device.compute_capability) < 8:
         return f"Mosaic GPU needs an Ampere card or later, and this is a {device.device_kind}"
+    # The kernel is imported inside the probe, so that a failed import counts.
+    return try_launch(executors.launch, device)
 
-    def run(*args: Any) -> Any:
-        from jaxfused.pallas import kernel  # Inside the probe, so that a failed import counts.
 
-        return kernel.run(*args)
-
-    return try_launch(run, device)  # type: ignore[arg-type]
+def _first_failure(attempt: Callable[[Any], str | None]) -> str | None:
+    kinds = {device.device_kind: device for device in gpus()}
+    # JAX's tracing, lowering and configuration state is per thread, and the caller is mid-lowering.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return next(filter(None, thread.map(attempt, kinds.values())), None)
 
 
 @functools.cache
 def failure() -> str | None:
     """Why the kernels cannot run here. None if they can, or if there is no GPU to ask."""
-    kinds = {device.device_kind: device for device in gpus()}
-    # JAX's tracing, lowering and configuration state is per thread, and the caller is mid-lowering.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return next(filter(None, thread.map(_try_gpu, kinds.values())), None)
+    return _first_failure(_try_gpu)
+
+
+@functools.cache
+def product_failure() -> str | None:
+    """Like `failure`, for symmetric products. Ask only if `is_hopper()`."""
+    return _first_failure(functools.partial(try_product, executors.product))

@@ -36,8 +36,13 @@ _PRESETS = {
     ),
 }
 
-# Wraps a function, with no change to its results, so that it stays in one piece.
-Apart = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+class Means(NamedTuple):
+    """What the maths leaves to its caller, who knows how it will run."""
+
+    # Wraps a function, with no change to its results, so that it stays in one piece.
+    apart: Callable[[Callable[..., Any]], Callable[..., Any]]
+    symmetric: newton_schulz.SymmetricProduct
 
 
 class Settings(NamedTuple):
@@ -130,13 +135,13 @@ def _iteration_dtype(settings: Settings, direction: Any, grad: Any, mu: Any) -> 
     return mu.dtype if precision.dtype_of(grad) == mu.dtype == jnp.bfloat16 else direction.dtype
 
 
-def _method(settings: Settings) -> newton_schulz.Method:
+def _method(settings: Settings, means: Means) -> newton_schulz.Method:
     coeffs = jax.tree.leaves(settings.ns_coeffs)
     is_standard = all(isinstance(x, float) for x in coeffs) and tuple(coeffs) == STANDARD
     precision_name = str(jax.default_matmul_precision.value)
     rounds_to_bfloat16 = jax.default_backend() == "tpu" or precision_name.startswith("BF16")
     may_pair = is_standard and settings.preconditioning == "frobenius" and not rounds_to_bfloat16
-    return newton_schulz.Method(settings.preconditioning, may_pair)
+    return newton_schulz.Method(settings.preconditioning, may_pair, means.symmetric)
 
 
 def _shape_factor(view: View, consistent_rms: Any) -> Any:
@@ -146,7 +151,7 @@ def _shape_factor(view: View, consistent_rms: Any) -> Any:
 
 
 def _orthogonal_momentum(
-    settings: Settings, views: Mapping[KeyPath, View], apart: Apart
+    settings: Settings, views: Mapping[KeyPath, View], means: Means
 ) -> optax.GradientTransformation:
     momentum = _momentum(settings)
 
@@ -169,9 +174,10 @@ def _orthogonal_momentum(
             steps=settings.ns_steps,
             views=[views[path] for path in wide],
             dtypes=dtypes,
-            method=_method(settings),
+            method=_method(settings, means),
         )
-        results = apart(run)(list(narrow.values()), factors, state.ns_coeffs, eps) if wide else []
+        operands = list(narrow.values()), factors, state.ns_coeffs, eps
+        results = means.apart(run)(*operands) if wide else []
         orthogonal = dict(zip(wide, results, strict=True))
 
         def finish(path: KeyPath, direction: jax.Array) -> jax.Array:
@@ -206,7 +212,7 @@ def muon(
     mask: Any,
     numbers: Any,
     adamw: optax.GradientTransformationExtraArgs,
-    apart: Apart,
+    means: Means,
 ) -> optax.GradientTransformationExtraArgs:
     """With the state of `optax.partition`, which itself refuses a gradient of None."""
     matrices.check(numbers)
@@ -215,7 +221,7 @@ def muon(
 
     def parts(views: Mapping[KeyPath, View]) -> dict[str, optax.GradientTransformationExtraArgs]:
         # The empty link stands where optax scales by shape.
-        first = _orthogonal_momentum(settings, views, apart), optax.identity()
+        first = _orthogonal_momentum(settings, views, means), optax.identity()
         for_matrices = chains.with_decay(
             weight_decay, mask, lambda decay, _: chains.chain(witness, *first, decay, scale)
         )

@@ -4,7 +4,8 @@ It drives each singular value of `X` from (0, 1] towards 1, and keeps the singul
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,12 @@ PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 _FLOOR = 1e-8  # optax's, for the divisors of "aol" and "schatten".
 # Two steps on the Gram matrix trade two long products for three square ones.
 _OBLONG = 2
+_GRAM = {False: "bik,bjk->bij", True: "bki,bkj->bij"}  # By whether a matrix is tall.
+_SQUARES = "bik,bkj->bij"
+
+# `(formula, x, y, (p, q, r), z)` to `p * einsum(formula, x, y) + q * I + r * z`, where the product
+# and the optional `z` are symmetric, so that half of the result need not be computed.
+SymmetricProduct = Callable[..., jax.Array]
 
 
 class Method(NamedTuple):
@@ -27,74 +34,108 @@ class Method(NamedTuple):
     # 1.26 a singular value diverges. The standard coefficients reach 1.20 from a Frobenius norm,
     # which leaves room for 11 bits, but not for bfloat16's 8. Others may leave no room.
     may_pair: bool
+    symmetric: SymmetricProduct
 
 
 @dataclasses.dataclass(frozen=True)
-class _Algebra:
-    """Products in `dtype`, and sums in at least float32.
+class _Wide:
+    """float32 or wider. A step's factor `a I + S` is kept as `(a, S)`.
 
-    A tall matrix is worked on from the right, so that it is never transposed in memory.
+    A GPU's float32 product rounds its operands to 11 bits. Were `a X` to go through it, later steps
+    would amplify that noise 140-fold in a gradient of low rank.
     """
 
-    dtype: np.dtype
     tall: bool
 
-    @property
-    def wide(self) -> np.dtype:
-        return precision.arithmetic_dtype(self.dtype)
-
-    def _einsum(self, formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
-        return jnp.einsum(formula, x.astype(self.dtype), y.astype(self.dtype)).astype(self.wide)
+    def _product(self, x: jax.Array, square: jax.Array) -> jax.Array:
+        """`square` is its own adjoint, and in float32 tensor cores sum fastest along rows."""
+        return jnp.einsum(_GRAM[False], x, jnp.conj(square))
 
     def gram(self, x: jax.Array) -> jax.Array:
-        return self._einsum("bki,bkj->bij" if self.tall else "bik,bjk->bij", x, jnp.conj(x))
+        return jnp.einsum(_GRAM[self.tall], x, jnp.conj(x))
 
-    def product(self, square: jax.Array, y: jax.Array, tall: bool = False) -> jax.Array:
-        if tall:
-            return self._einsum("bkj,bij->bki", y, square)
-        return self._einsum("bij,bjk->bik", square, y)
+    def factor(self, gram: jax.Array, coeffs: jax.Array) -> Any:
+        return coeffs[0], coeffs[1] * gram + coeffs[2] * self._product(gram, gram)
 
-    def shifted(self, a: Any, square: jax.Array, y: jax.Array, tall: bool = False) -> jax.Array:
-        """`(a I + square) y`."""
-        if self.dtype == self.wide:
-            # A GPU's float32 product rounds its operands to 11 bits. Were `a y` to go through it,
-            # later steps would amplify that noise 140-fold in a gradient of low rank.
-            return a * y + self.product(square, y, tall)
-        return self.product(square + a * jnp.eye(square.shape[-1], dtype=self.wide)[None], y, tall)
+    def times(self, factor: Any, square: jax.Array) -> jax.Array:
+        return factor[0] * square + self._product(factor[1], square)
 
-    def polynomial(self, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
-        return coeffs[1] * gram + coeffs[2] * self.product(gram, gram)
+    def both(self, first: Any, second: Any) -> Any:
+        return first[0] * second[0], second[0] * first[1] + self.times(first, second[1])
 
-    def advance(self, x: jax.Array, gram: jax.Array, steps: Sequence[jax.Array]) -> jax.Array:
-        """One step or a pair, with a single product by `x`."""
-        a, square = steps[0][0], self.polynomial(gram, steps[0])
-        if len(steps) == 2:
-            gram = self.shifted(a, square, self.shifted(a, square, gram))
-            second = self.polynomial(gram, steps[1])
-            a, square = a * steps[1][0], steps[1][0] * square + self.shifted(a, square, second)
-        return self.shifted(a, square, x, self.tall)
+    def apply(self, factor: Any, x: jax.Array) -> jax.Array:
+        return factor[0] * x + _applied(factor[1], x, self.tall)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Narrow:
+    """16 bits. All squares are polynomials of one Gram matrix, so their products are symmetric."""
+
+    tall: bool
+    symmetric: SymmetricProduct
+
+    def _product(self, formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
+        return self.symmetric(formula, x, y, jnp.array([1, 0, 0], jnp.float32))
+
+    def gram(self, x: jax.Array) -> jax.Array:
+        return self._product(_GRAM[self.tall], x, x)
+
+    def factor(self, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
+        return self.symmetric(_SQUARES, gram, gram, jnp.roll(coeffs, 1), gram)
+
+    def times(self, factor: jax.Array, square: jax.Array) -> jax.Array:
+        return self._product(_SQUARES, factor, square)
+
+    both = times
+
+    def apply(self, factor: jax.Array, x: jax.Array) -> jax.Array:
+        return _applied(factor, x, self.tall)
+
+
+_Algebra = _Wide | _Narrow
+
+
+def _applied(square: jax.Array, x: jax.Array, tall: bool) -> jax.Array:
+    """A tall matrix is worked on from the right, so that it is never transposed in memory."""
+    return jnp.einsum("bkj,bij->bki", x, square) if tall else jnp.einsum(_SQUARES, square, x)
+
+
+def _advance(algebra: _Algebra, x: jax.Array, gram: jax.Array, steps: Sequence[jax.Array]) -> Any:
+    """One step or a pair, with a single product by `x`."""
+    factor = algebra.factor(gram, steps[0])
+    if len(steps) == 2:
+        gram = algebra.times(factor, algebra.times(factor, gram))
+        factor = algebra.both(factor, algebra.factor(gram, steps[1]))
+    return algebra.apply(factor, x)
 
 
 def _rescaled(
-    algebra: _Algebra, x: jax.Array, inverse: jax.Array, eps: Any, preconditioning: str
+    algebra: _Algebra,
+    x: jax.Array,
+    inverse: jax.Array,
+    eps: Any,
+    preconditioning: str,
+    dtype: np.dtype,
 ) -> tuple[jax.Array, jax.Array]:
-    """The first iterate and its Gram matrix."""
+    """The first iterate and its Gram matrix, in `dtype`."""
     limits = jnp.finfo(inverse.dtype)
     inverse = jnp.minimum(inverse, limits.max)[:, None, None]  # It overflows for a subnormal norm.
     tiny = float(limits.tiny) ** 0.5
     if preconditioning == "spectral":
         divisor = jnp.linalg.norm(x, 2, (1, 2), keepdims=True) + eps * inverse
         x = x / jnp.maximum(divisor, tiny).astype(x.dtype)
-    gram = algebra.gram(x)
+    gram = algebra.gram(x.astype(dtype))
     if preconditioning in ("frobenius", "spectral"):
-        return x, gram
+        return x.astype(dtype), gram
+    gram = gram.astype(x.dtype)
     if preconditioning == "aol":
         size = jnp.abs(gram).sum(2, keepdims=True)
     else:
         size = jnp.linalg.norm(gram, axis=(1, 2), keepdims=True)
     floor = jnp.clip(_FLOOR * inverse * inverse, tiny, 1 / tiny)
     rows = lax.rsqrt(jnp.maximum(size, floor)).astype(x.dtype)
-    return x * (rows.mT if algebra.tall else rows), gram * rows * rows.mT
+    x, gram = x * (rows.mT if algebra.tall else rows), gram * rows * rows.mT
+    return x.astype(dtype), gram.astype(dtype)
 
 
 def iterate(
@@ -115,16 +156,14 @@ def iterate(
     at_once = 2 if method.may_pair and is_oblong and isinstance(steps, int) else 1
     if at_once == 2 and dtype == jnp.bfloat16:
         dtype = np.dtype(np.float16)
-    algebra = _Algebra(dtype, tall=x.shape[1] > x.shape[2])
-    x, coeffs = x.astype(algebra.wide), coeffs.astype(algebra.wide)
-    x, gram = _rescaled(algebra, x, inverse, eps, method.preconditioning)
+    wide, tall = precision.arithmetic_dtype(dtype), x.shape[1] > x.shape[2]
+    algebra = _Wide(tall) if dtype == wide else _Narrow(tall, method.symmetric)
+    advance, coeffs = functools.partial(_advance, algebra), coeffs.astype(wide)
+    x, gram = _rescaled(algebra, x.astype(wide), inverse, eps, method.preconditioning, dtype)
     if coeffs.ndim == 1 and not isinstance(steps, int):
-        first = algebra.advance(x, gram, [coeffs])
-        x = lax.fori_loop(
-            1, steps, lambda _, x: algebra.advance(x, algebra.gram(x), [coeffs]), first
-        )
-        return x.astype(algebra.dtype)
+        first = advance(x, gram, [coeffs])
+        return lax.fori_loop(1, steps, lambda _, x: advance(x, algebra.gram(x), [coeffs]), first)
     rows = [coeffs] * steps if coeffs.ndim == 1 else list(coeffs)
     for i in range(0, len(rows), at_once):
-        x = algebra.advance(x, algebra.gram(x) if i else gram, rows[i : i + at_once])
-    return x.astype(algebra.dtype)
+        x = advance(x, algebra.gram(x) if i else gram, rows[i : i + at_once])
+    return x

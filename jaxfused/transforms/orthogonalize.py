@@ -82,22 +82,21 @@ def orthogonalize(
     """Each leaf's result. `factors` are its `normalizers`, or None for a stack."""
 
     def all_batches(leaves: Any, factors: Any, coeffs: Any, eps: Any, traced: Any) -> Any:
-        results = list(leaves)
-        earlier: list[int] = []
+        done: list[jax.Array] = []
         for numbers in batches:
             # Or XLA could hold the temporaries of all batches at once.
-            tied = _barrier({i: results[i] for i in earlier + numbers})
-            results = [tied.get(i, x) for i, x in enumerate(results)]
+            done[-1:], members = _barrier((done[-1:], [leaves[i] for i in numbers]))
             view, dtype = views[numbers[0]], dtypes[numbers[0]]
-            x, inverse = _normalized(
-                [results[i] for i in numbers], view, [factors[i] for i in numbers], eps
-            )
+            x, inverse = _normalized(members, view, [factors[i] for i in numbers], eps)
             count = steps if traced is None else traced
-            x = newton_schulz.iterate(x, inverse, coeffs, count, eps, dtype, method)
-            for i, part in zip(numbers, jnp.split(x, len(numbers)), strict=True):
-                results[i] = view.from_batch(part)
-            earlier = numbers
-        return results
+            done.append(newton_schulz.iterate(x, inverse, coeffs, count, eps, dtype, method))
+        # Slices that pass no barrier are read where they lie.
+        parts = {
+            i: views[i].from_batch(part)
+            for numbers, x in zip(batches, done, strict=True)
+            for i, part in zip(numbers, jnp.split(x, len(numbers)), strict=True)
+        }
+        return [parts[i] for i in range(len(leaves))]
 
     batches = list(_batches(leaves, views, dtypes))
     shardings = [jax.typeof(x).sharding for x in leaves]

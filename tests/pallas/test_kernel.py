@@ -120,6 +120,14 @@ def test_memcheck_is_clean(memcheck):
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
 
 
+@pytest.mark.usefixtures("few_tiles")
+def test_memcheck_is_clean_for_symmetric_products(memcheck):
+    tests = "tests/pallas/test_symmetric.py::test_every_element_is_exact"
+    output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu")
+    assert "6 passed" in output, output[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
+
+
 ONE_ELEMENT_TOO_FAR = """
 import jax, jaxfused
 from jaxfused.pallas import memory, probe

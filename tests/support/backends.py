@@ -16,6 +16,7 @@ class Backend:
     # Of the function that was compiled last:
     launches: tuple = ()
     not_fused: tuple = ()
+    products: int = 0
     copied_arrays: int = 0  # Around real kernels; the `jnp` executor aliases nothing.
 
     @property
@@ -31,11 +32,12 @@ class Backend:
         lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate, **options).lower(*args)
         found = report.read(lowered.compiler_ir())
         self.launches, self.not_fused = found.launches, found.not_fused
+        self.products = found.symmetric_products
         if self.planned:
             assert self.launches if launches is None else len(self.launches) == launches
         compiled = lowered.compile()
         kernels = len(re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text()))
-        assert kernels == (len(self.launches) if self.name == "gpu" else 0)
+        assert kernels == (len(self.launches) + self.products if self.name == "gpu" else 0)
         if self.name == "gpu":
             shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", compiled.as_text())
             self.copied_arrays = sum(math.prod(map(int, s.split(","))) > 1 for s in shapes)

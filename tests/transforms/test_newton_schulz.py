@@ -15,6 +15,8 @@ from tests.support import references as ref
 from tests.support.backends import first_step
 
 SHAPES = [(48, 48), (32, 128), (128, 32)]
+TILED = [(256, 256), (256, 512), (512, 256)]
+STACK = MuonDimensionNumbers(2, 1)
 
 
 def orthogonalized(**options):
@@ -31,6 +33,15 @@ def orthogonalized(**options):
 def with_spectrum(shape, condition, seed):
     u, _, vt = np.linalg.svd(np.random.default_rng(seed).normal(size=shape), full_matrices=False)
     return np.float32(u * np.geomspace(1, 1 / condition, min(shape)) @ vt)
+
+
+def low_rank(count, rows, columns):
+    """A stack of matrices, each with a rank from 1 to 4."""
+    rng = np.random.default_rng(0)
+    kept = np.arange(4) <= rng.integers(4, size=(count, 1, 1))
+    kept = kept * rng.uniform(size=kept.shape)
+    left, right = rng.normal(size=(count, rows, 4)), rng.normal(size=(count, 4, columns))
+    return jnp.float32(kept * left @ right)
 
 
 def singular_values(x):
@@ -87,12 +98,53 @@ def test_zero_tiny_huge_and_rank_one_gradients_give_bounded_updates(
     "options", [{}, {"ns_steps": 10}, {"ns_coeffs": "dion"}, {"preconditioning": "aol"}], ids=str
 )
 def test_no_gradient_of_low_rank_makes_bfloat16_diverge(kernels, options):
-    rng, numbers = np.random.default_rng(0), MuonDimensionNumbers(2, 1)
-    kept = np.arange(4) <= rng.integers(4, size=(4000, 1, 1))
-    grads = jnp.float32(kept * rng.normal(size=(4000, 8, 4)) @ rng.normal(size=(4000, 4, 32)))
-    run = orthogonalized(ns_dtype="bfloat16", muon_weight_dimension_numbers=numbers, **options)
-    largest = singular_values(kernels.run(run, grads))[:, 0]
+    run = orthogonalized(ns_dtype="bfloat16", muon_weight_dimension_numbers=STACK, **options)
+    largest = singular_values(kernels.run(run, low_rank(4000, 8, 32)))[:, 0]
     assert 0.6 < largest.min() < largest.max() < 1.23
+
+
+def test_mirrored_tiles_follow_float64_at_any_condition_and_rank(kernels, few_tiles):
+    run = kernels.compile(orthogonalized(ns_dtype="bfloat16"), [jnp.ones(x) for x in TILED])
+    assert kernels.products == 10 + 14 + 14
+    ordinary = list(ref.draw(TILED).values())
+    for x, got in zip(ordinary, run(ordinary), strict=True):
+        expected = ref.numpy_newton_schulz(x)
+        assert np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
+    for condition in 1e3, 1e8, 1e300:  # The last leaves a rank of about six.
+        grads = [with_spectrum(x, condition, 0) for x in TILED]
+        for x, got in zip(grads, map(singular_values, run(grads)), strict=True):
+            # At low rank, bfloat16's noise grows to 0.33, in optax too.
+            np.testing.assert_allclose(got, singular_values(ref.numpy_newton_schulz(x)), atol=0.4)
+            assert got[0] < 1.23
+
+
+@pytest.mark.parametrize("kernels", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("shape", TILED, ids=str)
+def test_no_gradient_of_low_rank_makes_mirrored_tiles_diverge(kernels, few_tiles, shape):
+    grads = low_rank(1000, *shape)
+    run = orthogonalized(ns_dtype="bfloat16", muon_weight_dimension_numbers=STACK)
+    got = kernels.run(run, grads)
+    assert kernels.products
+    # The columns of a gradient span those of its result, but for rounding noise.
+    basis = np.linalg.qr(np.asarray(grads[:, :, :8]))[0]
+    largest = singular_values(basis.mT @ np.asarray(got))[:, 0]
+    assert 0.6 < largest.min() < largest.max() < 1.23
+
+
+@pytest.mark.parametrize("donate", [(), (0,)])
+def test_each_leaf_of_several_batches_gets_its_own_result(kernels, donate):
+    """XLA lets the kernel read slices of a batch where they lie, and must keep its aliases."""
+    shapes = [(32, 64), (32, 32)] * 6
+    start, (grads,) = ref.problem(shapes, steps=1)
+    params = jax.tree.map(jnp.array, start)
+    tx = jaxfused.muon(-1.0, nesterov=False, consistent_rms=1.0)
+    got, _ = kernels.run(first_step(tx), params, grads, donate=donate)
+    expected = jax.tree.map(
+        lambda p, g: np.float64(p) + max(g.shape) ** 0.5 * ref.numpy_newton_schulz(g), start, grads
+    )
+    ref.assert_close(got, expected, 0.02)
+    if not donate:
+        ref.assert_same_bits(params, start)
 
 
 def test_a_tpu_takes_single_steps_since_all_its_products_round_to_bfloat16(monkeypatch):

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
 
 from jaxfused.fusion import graph, shards
 from jaxfused.fusion.internals import lowering
@@ -174,8 +175,8 @@ def _hints(ctx: mlir.LoweringRuleContext) -> list[Hint | None]:
     return found[jaxpr].hints([*eqn.invars, *eqn.outvars], given)
 
 
-def find(ctx: mlir.LoweringRuleContext) -> Placement | None:
-    """Where the equation's arrays lie. None if each device has them whole, or as its own.
+def open_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:
+    """The equation's mesh. None if each device has its arrays whole, or as its own.
 
     The mesh is empty if there are several devices, and nothing names their axes.
     """
@@ -185,7 +186,15 @@ def find(ctx: mlir.LoweringRuleContext) -> Placement | None:
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     if mesh.are_all_axes_manual or (getattr(where, "num_devices", 0) == 1 and mesh.empty):
         return None
-    hints: list[Hint | None] = [None] * len(avals)
+    return mesh
+
+
+def find(ctx: mlir.LoweringRuleContext) -> Placement | None:
+    """Where the equation's arrays lie, if it has an `open_mesh`."""
+    mesh = open_mesh(ctx)
+    if mesh is None:
+        return None
+    hints: list[Hint | None] = [None] * (len(ctx.avals_in) + len(ctx.avals_out))
     if mesh.empty or shards.is_left_to_xla(mesh):
         with contextlib.suppress(*lowering.UNKNOWN_JAX):  # Then XLA does the work, with a warning.
             hints = _hints(ctx)

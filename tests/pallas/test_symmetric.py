@@ -1,0 +1,172 @@
+"""The symmetric product: its tiles, its values, and when it takes its kernel."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxfused
+from jaxfused.fusion import report
+from jaxfused.fusion.products import symmetric_product
+from jaxfused.pallas import probe, symmetric
+from jaxfused.pallas.symmetric import TILE, Form
+from tests.support import meshes
+from tests.support.backends import first_step, lower_for_cuda
+
+
+@pytest.mark.parametrize("across", [1, 2, 3, 6, 7, 64])
+def test_the_tiles_hold_each_mirrored_pair_once(across):
+    side = across * TILE
+    placed = [sorted(symmetric.place(i, side)) for i in range(symmetric.count_tiles(side))]
+    assert sorted(placed) == list(
+        map(list, itertools.combinations_with_replacement(range(across), 2))
+    )
+
+
+def operands(form, batch, side, length):
+    """Different `x` and `y` with a symmetric product, and an addend. All sums of them are exact."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(-1, 2, (batch, side, length)).astype(np.float64)
+    y = x * rng.integers(-2, 3, (batch, 1, length))
+    product, half = x @ y.mT, rng.integers(-3, 4, (batch, side, side))
+    laid_out = {Form.ROWS: (x, y), Form.COLUMNS: (x.mT, y.mT), Form.PLAIN: (x, y.mT)}[form]
+    return *laid_out, half + half.mT, product
+
+
+def check_exact(kernels, form, dtype, sizes, with_addend):
+    x, y, addend, product = operands(form, *sizes)
+    expected = 0.5 * product - 3 * np.eye(sizes[1]) + 2 * addend * with_addend
+    x, y, addend = (jnp.asarray(array.astype(dtype)) for array in (x, y, addend))
+    args = x, y, jnp.array([0.5, -3, 2]), *[addend] * with_addend
+    run = kernels.compile(functools.partial(symmetric_product, form.value), *args, launches=0)
+    assert kernels.products == 1
+    for _ in range(3):  # A race would not show every time.
+        np.testing.assert_array_equal(np.float32(run(*args)), np.float32(expected.astype(dtype)))
+
+
+@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "with_addend"),
+    [(jnp.float16, (2, 384, 64), True), (jnp.bfloat16, (1, 256, 448), False)],
+)
+def test_every_element_is_exact(kernels, few_tiles, form, dtype, sizes, with_addend):
+    check_exact(kernels, form, dtype, sizes, with_addend)
+
+
+@pytest.mark.parametrize("kernels", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("form", Form)
+@pytest.mark.parametrize("sizes", [(700, 128, 128), (12, 768, 192), (5, 2048, 1024)], ids=str)
+def test_every_element_is_exact_on_a_full_card(kernels, few_tiles, form, sizes):
+    check_exact(kernels, form, jnp.bfloat16, sizes, with_addend=True)
+
+
+def test_only_a_right_product_passes_the_probe():
+    def without_addend(form, x, y, factors, addend):
+        return symmetric.emulate(form, x, y, factors)
+
+    def without_mirror(*args):
+        return jnp.triu(symmetric.emulate(*args))
+
+    cpu = jax.devices("cpu")[0]
+    assert probe.try_product(symmetric.emulate, cpu) is None
+    assert "wrong result" in probe.try_product(without_addend, cpu)
+    assert "wrong result" in probe.try_product(without_mirror, cpu)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    monkeypatch.setattr(probe, "is_hopper", lambda: True)
+    monkeypatch.setattr(probe, "product_failure", lambda: None)
+
+
+def muon_step(**options):
+    return first_step(jaxfused.muon(0.1, **{"ns_dtype": "bfloat16", "ns_steps": 1} | options))
+
+
+def products(step, x):
+    """How many take the kernel in the CUDA program."""
+    lowered = lower_for_cuda(jax.jit(step), x, x)
+    count = report.read(lowered.compiler_ir()).symmetric_products
+    assert ("symmetric_product_mosaic" in lowered.as_text()) == (count > 0)
+    return count
+
+
+LARGE = jax.ShapeDtypeStruct((1920, 1984), "float32")  # 120 tiles
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "count"),
+    [
+        (LARGE.shape, {}, 2),
+        ((4096, 1920), {"ns_steps": 5}, 14),
+        ((1792, 1984), {}, 0),
+        ((1984, 2048), {}, 0),
+        ((1920, 1976), {}, 1),
+        (LARGE.shape, {"ns_dtype": None}, 0),
+        (LARGE.shape, {"implementation": "xla"}, 0),
+    ],
+    ids=str,
+)
+def test_the_kernel_takes_enough_whole_tiles_of_16_bits(hopper, shape, options, count):
+    assert products(muon_step(**options), jax.ShapeDtypeStruct(shape, "float32")) == count
+
+
+def test_explain_counts_them_and_another_card_takes_xla(hopper, monkeypatch):
+    def explained():
+        return jaxfused.explain(jaxfused.muon(0.1, ns_steps=1, ns_dtype="bfloat16"), LARGE)
+
+    plan = explained()
+    assert plan.symmetric_products == 2
+    assert "2 symmetric products" in str(plan)
+    monkeypatch.setattr(probe, "is_hopper", lambda: False)
+    assert explained().symmetric_products == 0
+
+
+def test_a_failed_probe_warns(hopper, monkeypatch):
+    monkeypatch.setattr(probe, "product_failure", lambda: "a probe launch gave a wrong result")
+    with pytest.warns(jaxfused.NotFusedWarning, match="Symmetric products .* wrong result"):
+        assert products(muon_step(), LARGE) == 0
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("devices", "count"), [(1, 2), (8, 0)])
+def test_products_that_xla_may_share_among_devices_stay_there(hopper, kind, devices, count):
+    mesh = meshes.line(jax.devices("cpu")[:devices], kind)
+    assert products(muon_step(), LARGE.update(sharding=NamedSharding(mesh, P("x")))) == count
+
+
+@pytest.mark.parametrize("where", ["auto", "explicit", "shard_map"])
+def test_a_mesh_changes_no_bit(kernels, few_tiles, where):
+    x = np.random.default_rng(0).normal(size=(256, 256)).astype(np.float32)
+    step = muon_step()
+    expected = kernels.run(step, x, x)[0]
+    kind = AxisType.Explicit if where == "explicit" else AxisType.Auto
+    mesh = meshes.line(meshes.default_device(), kind)
+    if where == "shard_map":
+        step = jax.shard_map(
+            lambda *args: muon_step()(*args)[:1], mesh=mesh, out_specs=P("x"), in_specs=P("x")
+        )
+    x = jax.device_put(x, NamedSharding(mesh, P("x")))
+    np.testing.assert_array_equal(kernels.run(step, x, x)[0], expected)
+    assert kernels.products == 2
+
+
+def test_vmap_and_derivatives_are_those_of_the_formula(few_tiles):
+    def formula(x):
+        return 2 * jnp.einsum(Form.ROWS.value, x, x)
+
+    def ours(x):
+        return symmetric_product(Form.ROWS.value, x, x, jnp.array([2.0, 0, 0]))
+
+    def transformed(fn):
+        mapped = jax.vmap(fn, in_axes=1)
+        return jax.jit(lambda x: (mapped(x), jax.grad(lambda x: mapped(x)[1, 0, 2, 3])(x)))
+
+    x = jnp.float16(operands(Form.ROWS, 2, TILE, 64)[0])[None]
+    jax.tree.map(np.testing.assert_array_equal, transformed(ours)(x), transformed(formula)(x))
+    np.testing.assert_array_equal(ours(x[0]), formula(x[0]))

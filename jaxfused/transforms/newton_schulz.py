@@ -47,18 +47,14 @@ class _Wide:
 
     tall: bool
 
-    def _product(self, x: jax.Array, square: jax.Array) -> jax.Array:
-        """`square` is its own adjoint, and in float32 tensor cores sum fastest along rows."""
-        return jnp.einsum(_GRAM[False], x, jnp.conj(square))
-
     def gram(self, x: jax.Array) -> jax.Array:
         return jnp.einsum(_GRAM[self.tall], x, jnp.conj(x))
 
     def factor(self, gram: jax.Array, coeffs: jax.Array) -> Any:
-        return coeffs[0], coeffs[1] * gram + coeffs[2] * self._product(gram, gram)
+        return coeffs[0], coeffs[1] * gram + coeffs[2] * jnp.einsum(_SQUARES, gram, gram)
 
     def times(self, factor: Any, square: jax.Array) -> jax.Array:
-        return factor[0] * square + self._product(factor[1], square)
+        return factor[0] * square + jnp.einsum(_SQUARES, factor[1], square)
 
     def both(self, first: Any, second: Any) -> Any:
         return first[0] * second[0], second[0] * first[1] + self.times(first, second[1])

@@ -44,6 +44,10 @@ def low_rank(count, rows, columns):
     return jnp.float32(kept * left @ right)
 
 
+def distance(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
 def singular_values(x):
     return np.linalg.svd(np.float64(x), compute_uv=False)
 
@@ -68,8 +72,13 @@ def test_singular_values_follow_float64_at_any_condition_and_scale(kernels, ns_d
 def test_bfloat16_is_within_three_percent_on_ordinary_gradients(kernels):
     grads = list(ref.draw(SHAPES).values())
     for x, got in zip(grads, kernels.run(orthogonalized(ns_dtype="bfloat16"), grads), strict=True):
-        expected = ref.numpy_newton_schulz(x)
-        assert 1e-3 < np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
+        assert 1e-3 < distance(got, ref.numpy_newton_schulz(x)) < 0.03
+
+
+def test_float32_is_within_two_percent_at_the_default_precision(kernels):
+    grads = list(ref.draw([*SHAPES, (32, 64), (512, 256)]).values())
+    for x, got in zip(grads, kernels.run(orthogonalized(), grads), strict=True):
+        assert distance(got, ref.numpy_newton_schulz(x)) < 0.02
 
 
 def test_float32_adds_no_direction_to_a_gradient_of_rank_one(kernels):
@@ -108,8 +117,7 @@ def test_mirrored_tiles_follow_float64_at_any_condition_and_rank(kernels, few_ti
     assert kernels.products == 10 + 14 + 14
     ordinary = list(ref.draw(TILED).values())
     for x, got in zip(ordinary, run(ordinary), strict=True):
-        expected = ref.numpy_newton_schulz(x)
-        assert np.linalg.norm(got - expected) / np.linalg.norm(expected) < 0.03
+        assert distance(got, ref.numpy_newton_schulz(x)) < 0.03
     for condition in 1e3, 1e8, 1e300:  # The last leaves a rank of about six.
         grads = [with_spectrum(x, condition, 0) for x in TILED]
         for x, got in zip(grads, map(singular_values, run(grads)), strict=True):
@@ -133,7 +141,6 @@ def test_no_gradient_of_low_rank_makes_mirrored_tiles_diverge(kernels, few_tiles
 
 @pytest.mark.parametrize("donate", [(), (0,)])
 def test_each_leaf_of_several_batches_gets_its_own_result(kernels, donate):
-    """XLA lets the kernel read slices of a batch where they lie, and must keep its aliases."""
     shapes = [(32, 64), (32, 32)] * 6
     start, (grads,) = ref.problem(shapes, steps=1)
     params = jax.tree.map(jnp.array, start)

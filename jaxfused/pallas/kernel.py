@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -69,11 +69,20 @@ def _run_block(
     return [fold.along(total) for fold, total in zip(folds, totals, strict=True)]
 
 
+def _whole(arrays: Iterable[jax.Array]) -> list[jax.Array]:
+    """Keeps XLA from making these slices of larger buffers.
+
+    It would do so for an operand or a result even if the two are aliased. The kernel would then
+    write into the operand's buffer, and the result would be garbage.
+    """
+    return lax.optimization_barrier(list(arrays))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns) -> Results:
     blocks = first_blocks([x.size for x in arrays[0]], tiling)[-1]
     overwritten = [s.overwrites for s in program.stores if s.overwrites is not None]
-    refs = {i: [jax.new_ref(x) for x in arrays[i]] for i in overwritten}
+    refs = {i: [jax.new_ref(x) for x in _whole(arrays[i])] for i in overwritten}
     read_only = {i: list(column) for i, column in enumerate(arrays) if i not in refs}
     fresh_types = [
         [jax.ShapeDtypeStruct(x.shape, program.dtype(store.register)) for x in arrays[0]]
@@ -102,7 +111,7 @@ def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns)
     )(pack(program, scalars), read_only)
     unclaimed = iter(fresh)
     stored = [
-        next(unclaimed) if s.overwrites is None else [jax.freeze(r) for r in refs[s.overwrites]]
+        next(unclaimed) if s.overwrites is None else _whole(map(jax.freeze, refs[s.overwrites]))
         for s in program.stores
     ]
     return stored, partials

@@ -96,7 +96,7 @@ class TrainCase:
     tolerance = 0.02  # For `early_loss`.
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
-        """Gradients and moments have their parameter's size, and no activation does."""
+        """Gradients and moments are known by their parameter's size. Few activations have one."""
         return {"moves": {name: moves.count(x.text(), self._sizes) for name, x in programs.items()}}
 
     def lower(self, steps: int) -> dict[str, Program]:

@@ -13,6 +13,7 @@ from jaxfused.fusion.execute import execute
 from jaxfused.fusion.graph import Kind
 from jaxfused.fusion.internals import jaxprs, lowering, placement
 from jaxfused.fusion.primitive import fused_p, impose
+from jaxfused.fusion.products import product_p
 from jaxfused.fusion.route import Route
 from jaxfused.pallas import probe
 
@@ -96,7 +97,8 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     def plain(cause: str | None = None) -> Any:
         if cause:
             missed.at_lowering(ctx, route, cause)
-        on_xla = impose(jaxpr, "xla")
+        # A miss costs a product's kernel nothing. A user's choice reached it when it was bound.
+        on_xla = impose(jaxpr, "xla", spared=product_p)
         if _holds_a_barrier_in_a_cond(ctx, on_xla):
             return run(plan.without_barriers(on_xla))
         return mlir.lower_fun(core.jaxpr_as_fun(on_xla))(ctx, *args)

@@ -20,11 +20,13 @@ fused_p.multiple_results = True
 fused_p.def_effectful_abstract_eval(lambda *_, jaxpr, route: (list(jaxpr.out_avals), jaxpr.effects))
 
 
-def impose(jaxpr: Any, implementation: routes.Implementation) -> Any:
-    """The jaxpr with every fused function inside it set to this implementation."""
+def impose(
+    jaxpr: Any, implementation: routes.Implementation, *, spared: core.Primitive | None = None
+) -> Any:
+    """The jaxpr with everything inside it that has a route set to this implementation."""
 
     def change(eqn: Any) -> dict[str, Any]:
-        route = eqn.params.get("route")
+        route = None if eqn.primitive is spared else eqn.params.get("route")
         if not isinstance(route, Route) or route.implementation == implementation:
             return {}
         return {"route": dataclasses.replace(route, implementation=implementation)}

@@ -33,7 +33,7 @@ def symmetric_product(
     if not symmetric.suits_kernel(form, x):
         return _on_xla(form, *operands)
     jaxpr = jax.make_jaxpr(functools.partial(_on_xla, form))(*operands)
-    # The fused function around it sets the route, if that is to run on XLA.
+    # A fused function around it passes on the `implementation` that the user chose.
     return product_p.bind(*operands, jaxpr=jaxpr, form=form, route=Route(None))
 
 
@@ -58,14 +58,20 @@ def _may_be_split(mesh: AbstractMesh | None) -> bool:
 
 
 def _executor(ctx: mlir.LoweringRuleContext, route: Route) -> symmetric.Executor | None:
-    if route.implementation == "xla" or _may_be_split(placement.open_mesh(ctx)):
+    def on_xla(cause: str, warning: bool) -> None:
+        report.add_note(ctx, f"Symmetric products are on XLA, because {cause}.", warning=warning)
+
+    if route.implementation == "xla" or ctx.module_context.shape_poly_state.dim_vars:
+        return None
+    if not route.emulate and not (lowering.platforms(ctx) == ("cuda",) and probe.is_hopper()):
+        return None
+    if _may_be_split(placement.open_mesh(ctx)):
+        on_xla("it may share them among devices", warning=False)
         return None
     if route.emulate:
         return symmetric.emulate
-    if lowering.platforms(ctx) != ("cuda",) or not probe.is_hopper():
-        return None
     if failure := probe.product_failure():
-        report.add_note(ctx, f"Symmetric products are on XLA, because {failure}.", warning=True)
+        on_xla(failure, warning=True)
         return None
     return executors.product
 

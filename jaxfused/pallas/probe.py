@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfused.pallas import executors, symmetric
@@ -60,14 +61,19 @@ def try_launch(run: Executor, device: Any) -> str | None:
 
 
 def try_product(run: symmetric.Executor, device: Any) -> str | None:
-    """Like `try_launch`, for a symmetric product. Its numbers are whole, so nothing rounds."""
+    """Like `try_launch`, with each operand laid out both ways. All numbers are small and whole."""
     side = 2 * symmetric.TILE
-    half = np.random.default_rng(0).integers(-1, 2, (1, side, side)).astype(np.float32)
-    x, factors = half + half.swapaxes(1, 2), np.array([-1, 3, 2], np.float32)
-    expected, narrow = -x @ x + 3 * np.eye(side) + 2 * x, x.astype(np.float16)
-    product = functools.partial(run, symmetric.Form.PLAIN)
-    is_right = functools.partial(np.array_equal, expected)
-    return _verdict(product, (narrow, narrow, factors, narrow), device, is_right)
+    x = np.random.default_rng(0).integers(-1, 2, (1, side, side)).astype(np.float32)
+    turned, factors = x.swapaxes(1, 2), np.array([-1, 3, 2], np.float32)
+    expected = 3 * np.eye(side) + np.array([2 * (x + turned) - x @ turned, -turned @ x])
+
+    def products(x: jax.Array, factors: jax.Array) -> list[jax.Array]:
+        half, brain = x.astype(jnp.float16), x.astype(jnp.bfloat16)
+        rows = run(symmetric.Form.ROWS, half, half, factors, half + half.mT)
+        columns = run(symmetric.Form.COLUMNS, brain, brain, factors)
+        return [rows.astype(x.dtype), columns.astype(x.dtype)]
+
+    return _verdict(products, (x, factors), device, functools.partial(np.array_equal, expected))
 
 
 def _try_gpu(device: Any) -> str | None:

@@ -47,7 +47,7 @@ class View:
 
     @property
     def is_stack(self) -> bool:
-        return self.batch_shape[0] > 1
+        return self.batch_shape[0] != 1  # It may be symbolic.
 
     def to_batch(self, x: jax.Array) -> jax.Array:
         return jnp.transpose(x, sum(self._groups, ())).reshape(self.batch_shape)

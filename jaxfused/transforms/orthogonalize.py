@@ -51,7 +51,8 @@ def _batches(
         alone = view.is_stack or _has_hidden_sharding(leaf)
         groups[i if alone else (jax.typeof(leaf), view, dtypes[i])].append(i)
     for group in groups.values():
-        yield from even_parts(group, max(1, _BATCH_BYTES // leaves[group[0]].nbytes))
+        most = 1 if len(group) == 1 else max(1, _BATCH_BYTES // leaves[group[0]].nbytes)
+        yield from even_parts(group, most)
 
 
 def _normalized(

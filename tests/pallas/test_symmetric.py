@@ -2,13 +2,16 @@
 
 import functools
 import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from jaxfused.fusion import report
@@ -16,6 +19,7 @@ from jaxfused.fusion.products import symmetric_product
 from jaxfused.pallas import probe, symmetric
 from jaxfused.pallas.symmetric import TILE, Form
 from tests.support import meshes
+from tests.support import references as ref
 from tests.support.backends import first_step, lower_for_cuda
 
 
@@ -65,8 +69,16 @@ def test_every_element_is_exact_on_a_full_card(kernels, few_tiles, form, sizes):
     check_exact(kernels, form, jnp.bfloat16, sizes, with_addend=True)
 
 
+def test_a_tile_stands_in_for_its_mirror_image(kernels, few_tiles):
+    x = np.zeros((1, 2 * TILE, 2 * TILE), np.float16)
+    x[0, 3, TILE + 5] = 7
+    args = x, np.eye(2 * TILE, dtype=x.dtype)[None], jnp.array([1.0, 0, 0])
+    got = kernels.run(functools.partial(symmetric_product, Form.PLAIN.value), *args, launches=0)
+    np.testing.assert_array_equal(got, x + x.mT)
+
+
 def test_only_a_right_product_passes_the_probe():
-    def without_addend(form, x, y, factors, addend):
+    def without_addend(form, x, y, factors, *addend):
         return symmetric.emulate(form, x, y, factors)
 
     def without_mirror(*args):
@@ -127,6 +139,33 @@ def test_explain_counts_them_and_another_card_takes_xla(hopper, monkeypatch):
     assert explained().symmetric_products == 0
 
 
+@pytest.mark.parametrize("platforms", [("cpu",), ("cpu", "cuda")], ids=str)
+def test_a_program_for_another_platform_has_no_kernel(hopper, platforms):
+    lowered = jax.jit(muon_step()).trace(LARGE, LARGE)
+    with warnings.catch_warnings(action="ignore", category=jaxfused.NotFusedWarning):
+        assert "mosaic_gpu" not in lowered.lower(lowering_platforms=platforms).as_text()
+
+
+@pytest.mark.parametrize(("implementation", "count"), [(None, 2), ("xla", 0)])
+def test_a_step_that_misses_the_launches_keeps_this_kernel(hopper, implementation, count):
+    muon = jaxfused.muon(0.1, ns_steps=1, ns_dtype="bfloat16", implementation=implementation)
+    plan = jaxfused.explain(optax.chain(jaxfused.fuse(muon), optax.scale(0.5)), LARGE)
+    assert (plan.launches, plan.symmetric_products) == ((), count)
+
+
+@pytest.mark.filterwarnings("ignore::jaxfused.NotFusedWarning")
+def test_a_symbolic_number_of_layers_is_exported(hopper, few_tiles):
+    def stacks(tree):
+        return [MuonDimensionNumbers(1, 2), MuonDimensionNumbers()]
+
+    shapes = jax.export.symbolic_shape("layers, 128, 128"), (128, 128)
+    types = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    step = jax.jit(lambda x: muon_step(muon_weight_dimension_numbers=stacks)(x, x)[0])
+    assert "mosaic_gpu" not in jax.export.export(step, platforms=["cuda"])(types).mlir_module()
+    x = list(ref.draw([(3, 128, 128), (128, 128)]).values())
+    ref.assert_close(jax.export.export(step, platforms=["cpu"])(types).call(x), step(x), 1e-3)
+
+
 def test_a_failed_probe_warns(hopper, monkeypatch):
     monkeypatch.setattr(probe, "product_failure", lambda: "a probe launch gave a wrong result")
     with pytest.warns(jaxfused.NotFusedWarning, match="Symmetric products .* wrong result"):
@@ -138,6 +177,13 @@ def test_a_failed_probe_warns(hopper, monkeypatch):
 def test_products_that_xla_may_share_among_devices_stay_there(hopper, kind, devices, count):
     mesh = meshes.line(jax.devices("cpu")[:devices], kind)
     assert products(muon_step(), LARGE.update(sharding=NamedSharding(mesh, P("x")))) == count
+
+
+def test_devices_without_named_axes_stay_on_xla_too_and_explain_says_why(hopper):
+    sharding = NamedSharding(meshes.line(), P())
+    plan = jaxfused.explain(jax.jit(muon_step(), in_shardings=sharding), LARGE, LARGE)
+    assert plan.symmetric_products == 0
+    assert "may share them among devices" in str(plan)
 
 
 @pytest.mark.parametrize("where", ["auto", "explicit", "shard_map"])

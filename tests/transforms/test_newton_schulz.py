@@ -1,5 +1,7 @@
 """Muon's iteration against float64, at the device's default precision, and its batches."""
 
+import collections
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
+from jaxfused.fusion import graph
 from jaxfused.fusion.internals import jaxprs
 from jaxfused.transforms import orthogonalize
 from tests.support import references as ref
@@ -179,3 +182,18 @@ def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, batch
     products = [x.outvars[0].aval for x in equations if x.primitive.name == "dot_general"]
     assert {x.shape[0] for x in products} == batches
     ref.assert_close(jax.jit(run)(grads), jax.tree.map(ref.numpy_newton_schulz, grads))
+
+
+def test_a_batch_waits_for_the_one_before_it():
+    """Otherwise XLA may hold the temporaries of all at once."""
+    traced = jax.make_jaxpr(orthogonalized(ns_steps=1))(ref.draw([(4, 5), (6, 7), (8, 9)]))
+    (call,) = filter(graph.is_apart, jaxprs.equations(traced))
+    behind = collections.defaultdict(set)  # The sides of the products that a value depends on.
+    for node in graph.build(call.params["jaxpr"], {}).nodes:
+        sides = set().union(*map(behind.__getitem__, node.inputs))
+        if node.name == "dot_general":
+            side = node.outputs[0].aval.shape[1]
+            assert sides >= set(range(4, side, 2))
+            sides.add(side)
+        behind.update(dict.fromkeys(node.outputs, sides))
+    assert {4, 6, 8} in behind.values()

@@ -57,12 +57,12 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
 
     baseline_ms, floor_ms = result["contestants"]["optax"]["median_ms"], result.get("floor_ms")
     moves = [
-        f"{'':24}{who} moves parameters, moments and gradients by: "
+        f"{'':30}{who} moves parameters, moments and gradients by: "
         + (", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "nothing")
         for who, kinds in result.get("moves", {}).items()
     ]
     return [
-        f"{name:24}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
+        f"{name:30}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
         f"{baseline_ms / r['median_ms']:9.2f}x{cell(floor_ms, '.3f', 10)}"
         f"{cell(result.get('floor_bytes'), '.0f', 7, r['median_ms'] * 1e6)}"
         f"{cell(r['compile_s'], '.1f', 11)}{cell(r['temporary_bytes'], '.2f', 10, 1e6)}"
@@ -131,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     programs = {n: CASES[n].lower(steps[n]) for n in args.cases if not CASES[n].compiles_alone}
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(timing.Program.compile, [p for ps in programs.values() for p in ps.values()]))
-    print(f"{'case':34}  ms/step  spread  vs optax  floor ms   GB/s  compile s   temp MB")
+    print(f"{'case':40}  ms/step  spread  vs optax  floor ms   GB/s  compile s   temp MB")
     for name in args.cases:
         if name not in programs:
             programs[name] = CASES[name].lower(steps[name])

@@ -90,6 +90,7 @@ class TrainCase:
 
     model: str
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
+    loop: bool = True  # If not, each step is a call of its own, as in most training scripts.
 
     slowness = 1
     compiles_alone = True  # XLA times matrix and convolution algorithms as it compiles.
@@ -97,6 +98,8 @@ class TrainCase:
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         """Gradients and moments are known by their parameter's size. Few activations have one."""
+        if self.loop:
+            return {}  # XLA takes some moves out of a loop, so a count would not be for a step.
         return {"moves": {name: moves.count(x.text(), self._sizes) for name, x in programs.items()}}
 
     def lower(self, steps: int) -> dict[str, Program]:
@@ -109,10 +112,8 @@ class TrainCase:
             name: models.start(model, variables, self.optimizer(library))
             for name, library in workloads.LIBRARIES.items()
         }
-        return {
-            name: Program(models.train_step, (state, *self._batch), steps, loop=True, donate=True)
-            for name, state in self._states.items()
-        }
+        lower = functools.partial(Program, models.train_step, loop=self.loop, donate=True)
+        return {name: lower((state, *self._batch), steps) for name, state in self._states.items()}
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         return {
@@ -147,4 +148,6 @@ CASES: dict[str, TreeCase | TrainCase] = {
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),
+    "train-resnet50-calls": TrainCase("resnet50", loop=False),
+    "train-resnet50-momentum-calls": TrainCase("resnet50", workloads.momentum_sgd, loop=False),
 }

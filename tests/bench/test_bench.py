@@ -43,6 +43,7 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
     tokens = jnp.arange(16).reshape(2, 8)
     monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
     monkeypatch.setitem(cases.CASES, "calls", dataclasses.replace(cases.CASES["mlp"], donate=False))
+    monkeypatch.setitem(cases.CASES, "train-gpt2", cases.TrainCase("gpt2", loop=False))
     monkeypatch.setattr(moves, "count", lambda _, sizes: {"f32 copy": min(sizes - {64, 192, 256})})
     bench.main(["mlp", "calls", "train-gpt2", *QUICK, "--json", str(tmp_path / "out.json")])
     report = json.loads((tmp_path / "out.json").read_text())

@@ -94,7 +94,7 @@ def before(value: Value, *names: str) -> Value:
 
 
 def apart(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` as a call that the planner does not look into, whatever the `implementation` around it."""
+    """`fn` as a call that the planner leaves whole, whatever the `implementation` around it."""
 
     def jaxfused_apart(*args: Any) -> Any:
         return fn(*args)

@@ -1,5 +1,6 @@
 """Set-up that the doctests share with the tests."""
 
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
@@ -12,6 +13,7 @@ import pytest
 import jaxfused
 from jaxfused.pallas import probe
 
+gc.set_threshold(200_000)  # Tracing makes so many objects that collecting took a tenth of the time.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -39,6 +39,7 @@ class Value:
     node: "Node | None" = None
     constant: Any = None
     sharding: jax.sharding.NamedSharding | None = None  # As the kernels take it, on a mesh.
+    order: tuple[int, ...] | None = None  # See `axis_orders`.
 
     @property
     def size(self) -> int:

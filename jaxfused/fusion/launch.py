@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxfused.fusion import report, shards, xla_sums
+from jaxfused.fusion.axis_orders import Order
 from jaxfused.fusion.internals import lowering, types
 from jaxfused.fusion.plan import Launch
 from jaxfused.pallas import emulation, executors
@@ -60,6 +61,7 @@ class _Call:
     sizes: tuple[int, ...]
     blocks: int
     shardings: tuple[Any, ...]
+    orders: tuple[Order | None, ...]
     executor: Executor
 
 
@@ -68,7 +70,8 @@ def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> 
     operands, tree = jax.tree.flatten((scalars, arrays))
     executor = xla_sums.run if launch.on_xla else emulation.run if emulate else executors.launch
     sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
-    call = _Call(launch.program, tree, sizes, launch.first_blocks[-1], shardings, executor)
+    orders = tuple(value.order for value in launch.arrays[0])
+    call = _Call(launch.program, tree, sizes, launch.first_blocks[-1], shardings, orders, executor)
     results = iter(launch_p.bind(*operands, call=call))
     stored = [list(itertools.islice(results, len(sizes))) for _ in launch.program.stores]
     return stored, list(results)
@@ -93,12 +96,22 @@ class _Reductions(dict):
     """The results of the read-only launches that a module has so far."""
 
 
+def _turned(columns: Columns, orders: Sequence[Order | None]) -> Columns:
+    return [
+        [x.transpose(order) if order else x for x, order in zip(column, orders, strict=True)]
+        for column in columns
+    ]
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
     program = call.program
 
     def local(*operands: jax.Array) -> Sequence[jax.Array]:
+        scalars, arrays = call.tree.unflatten(operands)
+        back = [order and tuple(map(order.index, range(len(order)))) for order in call.orders]
         with types.unchecked():
-            return jax.tree.leaves(call.executor(program, *call.tree.unflatten(operands)))
+            stored, partials = call.executor(program, scalars, _turned(arrays, call.orders))
+            return jax.tree.leaves((_turned(stored, back), partials))
 
     def sharded(*operands: jax.Array) -> Sequence[jax.Array]:
         mesh, specs = call.shardings[0].mesh, [sharding.spec for sharding in call.shardings]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxfused._parts import even_parts
-from jaxfused.fusion import classify, jobs, shards, traffic
+from jaxfused.fusion import axis_orders, classify, jobs, shards, traffic
 from jaxfused.fusion.graph import Builder, Graph, Kind, Node, Value, build
 from jaxfused.fusion.jobs import Recipe
 from jaxfused.fusion.rewrites import REWRITES
@@ -24,11 +24,13 @@ class Buffers:
     """What the surrounding program does with a function's buffers, by position.
 
     `free` lists the inputs that may be overwritten. `homes` maps an output to the input whose
-    buffer it has to end up in. A wrong entry costs a copy, never a wrong value.
+    buffer it has to end up in. `orders` says in which order of axes some inputs lie in memory. A
+    wrong entry costs a copy, never a wrong value.
     """
 
     free: frozenset[int]
     homes: Mapping[int, int]
+    orders: Mapping[int, axis_orders.Order] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,6 +218,8 @@ def make(
         traffic.avoid_extra_passes(graph)
     if placement is not None:
         shards.assign(graph, placement)
+    elif buffers.orders:
+        axis_orders.assign(graph, buffers.orders)
     classify.merge_reductions(graph)
     _copy_in_passing(graph, buffers.homes)
     free = [v for i, v in enumerate(graph.inputs) if i in buffers.free]

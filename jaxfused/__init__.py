@@ -2,6 +2,13 @@
 
 from jaxfused._api.adam_family import adam, adamw, adan, amsgrad, lamb, scale_by_adam
 from jaxfused._api.gradients import clip_by_global_norm, global_norm, skip_nonfinite
+from jaxfused._api.memory import (
+    compact,
+    from_compact,
+    master_weights,
+    stochastic_rounding,
+    to_compact,
+)
 from jaxfused._api.muon import muon
 from jaxfused._api.other_optimizers import adagrad, lion, rmsprop, set_to_zero, sgd
 from jaxfused._warnings import NotFusedWarning
@@ -21,12 +28,15 @@ __all__ = [
     "adan",
     "amsgrad",
     "clip_by_global_norm",
+    "compact",
     "explain",
+    "from_compact",
     "fuse",
     "fuse_fn",
     "global_norm",
     "lamb",
     "lion",
+    "master_weights",
     "muon",
     "rmsprop",
     "scale_by_adam",
@@ -34,4 +44,6 @@ __all__ = [
     "sgd",
     "skip_nonfinite",
     "step",
+    "stochastic_rounding",
+    "to_compact",
 ]

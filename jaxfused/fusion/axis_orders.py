@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxfused.fusion.graph import Graph
 from jaxfused.fusion.regions import Regions
+from jaxfused.pallas import ops
 
 Order = tuple[int, ...]  # An array's axes, from the slowest to the fastest.
 
@@ -27,6 +28,8 @@ def of_result(eqn: Any) -> Order | None:
 
 def assign(graph: Graph, orders: Mapping[int, Order]) -> None:
     """Gives the order of each of these inputs to all arrays of its leaf, unless XLA needs one."""
+    if any(node.name in ops.BY_PLACE for node in graph.nodes):
+        return  # Groups and positions are defined in the stored order.
     regions = Regions()
     for node in graph.nodes:
         for value in node.arrays:

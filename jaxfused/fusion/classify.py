@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxfused.fusion import grouping
 from jaxfused.fusion.graph import Graph, Kind, Node, Value, is_apart, live
 from jaxfused.pallas import ops
 
@@ -22,6 +23,7 @@ _FOLDS = {"add": "add", "max": "max", "min": "min", "and": "min", "or": "max"}
 _NO_SUCH_OPERATION = "not one of the kernels' elementwise operations or whole-leaf reductions"
 _REASONS = {
     "jaxfused": "it asked for implementation='xla'",
+    **dict.fromkeys(ops.ON_GROUPS, "kernels take one size of group a leaf, and no sum over groups"),
     "cond": "it spares work on some steps, or its branches hold work that kernels cannot do",
 }
 
@@ -36,7 +38,8 @@ def is_elementwise(name: str, operands: Sequence[Any], results: Sequence[Any]) -
         return False
     may_be_array = name != "broadcast_in_dim"
     return all(
-        a.size == 1 or (may_be_array and a.shape == result.shape) for a in operands
+        a.size == 1 or (may_be_array and a.shape == result.shape) or name in ops.ON_GROUPS
+        for a in operands
     ) and ops.supports(name, [a.dtype for a in operands], result.dtype)
 
 
@@ -44,6 +47,8 @@ def is_one_pass(node: Node) -> bool:
     """Whether a node is elementwise or a whole-leaf reduction, whatever its dtypes."""
     if node.name in REDUCTIONS:
         return node.outputs[0].size == 1
+    if node.name in ops.BY_PLACE:
+        return True
     known = node.name in ops.NAMES or node.name in ("real", "imag", "conj", "complex")
     return known and len({v.aval.shape for v in node.arrays}) == 1
 
@@ -98,7 +103,7 @@ def _is_whole_reduction(node: Node, uniform: set[Value]) -> bool:
         return False
     if array.dtype in ops.BOOLS:
         return array.is_mapped and node.name != "reduce_sum"
-    return array.dtype in ops.STORABLE and node.name not in ("reduce_and", "reduce_or")
+    return array.dtype in ops.NUMBERS and node.name not in ("reduce_and", "reduce_or")
 
 
 def classify(graph: Graph) -> None:
@@ -110,12 +115,17 @@ def classify(graph: Graph) -> None:
         operands, results = ([v.aval for v in vs] for vs in (node.inputs, node.outputs))
         if is_elementwise(node.name, operands, results):
             node.kind = Kind.MAP
-    uniform = _uniform_values(graph.nodes)
-    for node in candidates:
-        if _is_whole_reduction(node, uniform):
-            node.kind = Kind.REDUCE
-    _keep_booleans_in_registers(graph)
     graph.uniform = _uniform_values(graph.nodes)
+    for node in candidates:
+        if _is_whole_reduction(node, graph.uniform):
+            node.kind = Kind.REDUCE
+    while True:
+        _keep_booleans_in_registers(graph)
+        graph.uniform = _uniform_values(graph.nodes)
+        if not (misfits := grouping.misfits(graph)):
+            return
+        for node in misfits:
+            node.kind = Kind.XLA
 
 
 def merge_reductions(graph: Graph) -> None:
@@ -150,16 +160,15 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
         if node.kind is not Kind.XLA or not arrays or is_apart(node.eqn):
             continue
         name = node.name
-        refused = next(
-            (v.dtype for v in arrays if v.dtype not in ops.STORABLE), on_complex.get(node)
-        )
+        usable = ops.NUMBERS if name in ops.NAMES or name in REDUCTIONS else ops.STORABLE
+        refused = next((v.dtype for v in arrays if v.dtype not in usable), on_complex.get(node))
         if refused is not None:
             by_dtype[str(refused)].add(name)
         else:
             by_operation[name] += 1
     return (
         [
-            f"{', '.join(sorted(names))}: kernels do not load or store {dtype} arrays"
+            f"{', '.join(sorted(names))}: kernels do not work on {dtype} arrays"
             for dtype, names in by_dtype.items()
         ],
         [

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxfused.fusion.internals import types
+from jaxfused.pallas import ops
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after
 # differentiation, so custom derivatives and rematerialisation no longer matter.
@@ -23,6 +24,8 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "jaxfused": "jaxpr",
 }
+# Calls that are one operation of the kernels, by the name of their function.
+_OPERATIONS = {f"jaxfused_{name}": name for name in ops.BY_PLACE}
 
 
 class Kind(enum.Enum):
@@ -67,7 +70,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return name_of(self.eqn)
 
     @property
     def arrays(self) -> list[Value]:
@@ -85,6 +88,11 @@ class Graph:
     outputs: list[Value]
     # The mapped values that are made from scalars alone. A launch needs an array to run over.
     uniform: set[Value] = dataclasses.field(default_factory=set)
+
+
+def name_of(eqn: Any) -> str:
+    name = eqn.primitive.name
+    return _OPERATIONS.get(eqn.params["name"], name) if name == "jit" else name
 
 
 def before(value: Value, *names: str) -> Value:
@@ -109,7 +117,7 @@ def is_apart(eqn: Any) -> bool:
 
 def callee(eqn: Any) -> Any:
     """The jaxpr that an equation does nothing but call, else None."""
-    name = eqn.primitive.name
+    name = name_of(eqn)
     if name not in CALLS or (name == "jaxfused" and eqn.params["route"].implementation == "xla"):
         return None
     return None if is_apart(eqn) else eqn.params[CALLS[name]]
@@ -166,7 +174,8 @@ class Builder:
 
     def keep(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         # Equations without inputs are not merged: `jnp.empty` and the like want their own buffer.
-        key = (eqn.primitive, tuple(eqn.params.items()), *inputs) if inputs else object()
+        merges = inputs or name_of(eqn) == "position"
+        key = (eqn.primitive, tuple(eqn.params.items()), *inputs) if merges else object()
         try:
             outputs = self._known.setdefault(key, [])
         except TypeError:  # A parameter is unhashable.

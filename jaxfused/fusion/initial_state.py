@@ -1,5 +1,6 @@
-"""Keeps new state sharded as its parameters where XLA chooses shardings."""
+"""Makes new state where its parameters are, and without intermediate arrays."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,15 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import KeyPath
 
-from jaxfused import _trees
+from jaxfused import _elements, _trees
 from jaxfused.fusion import shards
+from jaxfused.pallas import ops
 
 
 def _can_be_tied(leaf: Any) -> bool:
     if not isinstance(leaf, jax.Array) or not leaf.ndim:
         return False
     on_device = jax.typeof(leaf).memory_space == jax.memory.Space.Device
-    return on_device and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return on_device and jnp.issubdtype(leaf.dtype, jnp.number)
 
 
 def _is_undecided(leaf: Any) -> bool:
@@ -34,6 +36,14 @@ def _layout(leaf: Any) -> tuple[Any, ...]:
     )
 
 
+def _one_of_each_group(param: jax.Array, scales: jax.Array) -> jax.Array:
+    """An array with the shape of the scales, if they can belong to groups of this parameter."""
+    if scales.dtype not in ops.CODES or scales.shape[:-1] != param.shape[:-1] or not scales.size:
+        return param
+    group, rest = divmod(param.shape[-1], scales.shape[-1])
+    return _elements.group_max(param, group) if group > 1 and not rest else param
+
+
 def sharded_as(state: Any, params: Any) -> Any:
     """The state, with each array tied to the parameter that has its shape and ends its path.
 
@@ -50,8 +60,33 @@ def sharded_as(state: Any, params: Any) -> Any:
         param = next((undecided[end] for end in ends if end in undecided), None)
         if param is None or not _can_be_tied(leaf):
             return leaf
+        param = _one_of_each_group(param, leaf)
         if _layout(leaf) != _layout(param):
             return leaf
         return lax.select(always, leaf, param.astype(leaf.dtype))
 
     return jax.tree.map_with_path(tie, state)
+
+
+def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`init` under `jit`, so that only its results reach memory."""
+
+    def compiled(params: Any) -> Any:
+        arrays, skeleton = _trees.split(params)
+        results = []
+
+        def run(arrays: list[Any]) -> list[Any]:
+            given = jax.tree.map(_as_array, skeleton.fill(arrays))
+            state, state_skeleton = _trees.split(init(given))
+            results.append(state_skeleton)
+            return state
+
+        # Unused parameters still say which devices the state belongs on.
+        state = jax.jit(run, keep_unused=True)(arrays)
+        return results[0].fill(state)
+
+    return compiled
+
+
+def _as_array(leaf: Any) -> Any:
+    return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jax.sharding import NamedSharding
 
+from jaxfused.fusion import positions
 from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Node, Value
 from jaxfused.pallas.spec import Op, Reduction
@@ -39,6 +40,9 @@ class Recipe(NamedTuple):
     stores: dict[Value, int]
     reductions: list[tuple[Node, Reduction]]
     sharding: NamedSharding | None
+    position_scalars: int  # They follow the others. See `positions`.
+    group: int
+    grouped: frozenset[int]
 
 
 def _walk(roots: Sequence[Value], stored: Container[Value]) -> tuple[list[Value], list[Value]]:
@@ -90,15 +94,28 @@ def describe(job: Job, stored: Container[Value]) -> Recipe:
     operands, computed = _walk([sink.value for sink in job.sinks], stored)
     arrays = [v for v in operands if v.is_array]
     scalars = [v for v in operands if not v.is_array]
-    register = {v: i for i, v in enumerate([*arrays, *scalars, *computed])}
+    sharding = job.sinks[0].value.sharding
+    nodes = [v.node for v in computed if v.node]
+    extra = 0
+    if any(node.name == "position" for node in nodes):
+        extra = positions.count(job.sinks[0].value.aval.shape, sharding)
+    known = len(arrays) + len(scalars)
+    register = {v: i for i, v in enumerate([*arrays, *scalars])}
+    register |= {v: i for i, v in enumerate(computed, known + extra)}
     ops = []
-    for value in computed:
-        assert value.node is not None
-        name, params = value.node.name, value.node.eqn.params
-        args = tuple(register[v] for v in value.node.inputs)
-        ops.append(Op(name, args, value.dtype, params["y"] if name == "integer_pow" else None))
+    for node in nodes:
+        name, dtype = node.name, node.outputs[0].dtype
+        args = [register[v] for v in node.inputs]
+        if name == "position":
+            args += range(known, known + extra)
+        exponent = node.eqn.params["y"] if name == "integer_pow" else None
+        ops.append(Op(name, tuple(args), dtype, exponent))
     stores = {s.value: register[s.value] for s in job.sinks if s.total is None}
     reductions = [
         (s.total, Reduction(register[s.value], fold_of(s.total))) for s in job.sinks if s.total
     ]
-    return Recipe(arrays, scalars, tuple(ops), stores, reductions, job.sinks[0].value.sharding)
+    sizes = [v.size for v in (*arrays, *(sink.value for sink in job.sinks))]
+    sizes += [v.size for node in nodes if node.name == "group_max" for v in node.arrays]
+    grouped = frozenset(register[v] for v in (*arrays, *stores) if v.size < max(sizes))
+    group = max(sizes) // min(sizes)
+    return Recipe(arrays, scalars, tuple(ops), stores, reductions, sharding, extra, group, grouped)

@@ -6,15 +6,16 @@ It exists only while a plan is lowered.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxfused.fusion import report, shards, xla_sums
+from jaxfused.fusion import positions, report, shards, xla_sums
 from jaxfused.fusion.axis_orders import Order
 from jaxfused.fusion.internals import lowering, types
 from jaxfused.fusion.plan import Launch
@@ -45,6 +46,14 @@ def on_shards(
             axis_names=set(shards.open_axes(mesh)),
             check_vma=False,
         )(*typed)
+
+
+def coordinates(mesh: AbstractMesh, names: Sequence[Hashable]) -> list[jax.Array]:
+    """Operands that tell a device where it is, once each is sharded along its axis.
+
+    XLA refuses `axis_index` in a `shard_map` within another.
+    """
+    return [jnp.arange(mesh.shape[name], dtype=jnp.uint32) for name in names]
 
 
 def partials_spec(mesh: AbstractMesh) -> PartitionSpec:
@@ -85,10 +94,14 @@ def _types(*avals: Any, call: _Call) -> list[Any]:
         leaves = [x.update(sharding=s) for x, s in zip(leaves, call.shardings, strict=True)]
         blocks *= math.prod(mesh.shape[name] for name in shards.open_axes(mesh))
         where = {"sharding": NamedSharding(mesh, partials_spec(mesh))}
-    dtypes = call.program.stored_dtypes
-    return [x.update(dtype=dtype, weak_type=False) for dtype in dtypes for x in leaves] + [
+    program = call.program
+    return [
+        x.update(shape=program.shape(r, x.shape), dtype=program.dtype(r), weak_type=False)
+        for r, _ in program.stores
+        for x in leaves
+    ] + [
         jax.core.ShapedArray((len(rows), blocks), accumulator.dtype, **where)
-        for accumulator, rows in call.program.partials_rows.items()
+        for accumulator, rows in program.partials_rows.items()
     ]
 
 
@@ -106,8 +119,9 @@ def _turned(columns: Columns, orders: Sequence[Order | None]) -> Columns:
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
     program = call.program
 
-    def local(*operands: jax.Array) -> Sequence[jax.Array]:
+    def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
         scalars, arrays = call.tree.unflatten(operands)
+        scalars = [*scalars, *more_scalars]
         back = [order and tuple(map(order.index, range(len(order)))) for order in call.orders]
         with types.unchecked():
             stored, partials = call.executor(program, scalars, _turned(arrays, call.orders))
@@ -118,7 +132,18 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
         scalars, columns = call.tree.unflatten(operands)
         in_specs = [PartitionSpec()] * len(scalars) + specs * len(columns)
         out_specs = specs * len(program.stores) + [partials_spec(mesh)] * len(program.partials_rows)
-        return on_shards(local, mesh, operands, in_specs, out_specs)
+        if not any(op.name == "position" and op.args for op in program.ops):
+            return on_shards(local, mesh, operands, in_specs, out_specs)
+        names = shards.open_axes(mesh)
+        shapes = [(*x.shape[:-1], x.shape[-1] * program.span(0)) for x in columns[0]]
+
+        def located(*operands: jax.Array) -> Sequence[jax.Array]:
+            device = dict(zip(names, operands, strict=False))
+            more = positions.scalars(shapes, call.shardings, device)
+            return local(*operands[len(names) :], more_scalars=more)
+
+        in_specs = [*map(PartitionSpec, names), *in_specs]
+        return on_shards(located, mesh, [*coordinates(mesh, names), *operands], in_specs, out_specs)
 
     # A logged norm and a clip's norm are traced apart, and meet here as the same launch.
     earlier = {} if program.stores else lowering.per_module(ctx, _Reductions)

@@ -49,7 +49,7 @@ class Launch:
     def sizes(self) -> list[int]:
         """Of each leaf, on one device."""
         leaves = zip(self.arrays[0], self.shardings, strict=True)
-        return [v.size // shards.count(sharding) for v, sharding in leaves]
+        return [v.size * self.program.span(0) // shards.count(sharding) for v, sharding in leaves]
 
     @property
     def first_blocks(self) -> list[int]:
@@ -124,7 +124,7 @@ class _Allocator:
             home = self._homes.get(value)
             for operand in dead:
                 fits = operand not in self._claimed if home is None else operand is home
-                if fits and operand.dtype == value.dtype:
+                if fits and (operand.dtype, operand.size) == (value.dtype, value.size):
                     chosen[value] = recipe.arrays.index(operand)
                     dead.remove(operand)
                     break
@@ -152,7 +152,7 @@ def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
         columns = _columns(r.scalars for r in part)
         scalars = tuple(map(_scalar, columns))
         yield Launch(
-            dataclasses.replace(program, scalars=scalars),
+            dataclasses.replace(program, scalars=scalars + program.scalars[len(scalars) :]),
             [r.sharding for r in part],
             [
                 column if scalar.per_leaf else column[:1]
@@ -170,10 +170,13 @@ def _group(recipes: Sequence[Recipe], allocator: _Allocator) -> list[Launch]:
     for recipe in recipes:
         program = Program(
             tuple(v.dtype for v in recipe.arrays),
-            tuple(Scalar(v.dtype) for v in recipe.scalars),
+            tuple(Scalar(v.dtype) for v in recipe.scalars)
+            + (Scalar(np.dtype(np.uint32), per_leaf=True),) * recipe.position_scalars,
             recipe.ops,
             allocator.stores(recipe),
             tuple(reduction for _, reduction in recipe.reductions),
+            recipe.group,
+            recipe.grouped,
         )
         groups[program].append(recipe)
     return [launch for program, group in groups.items() for launch in _launches(program, group)]

@@ -51,7 +51,7 @@ def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[
         writes=tuple(dtype.name for dtype in program.stored_dtypes),
         in_place=sum(store.overwrites is not None for store in program.stores),
         sums=len(program.reductions),
-        bytes_moved=sum(sizes) * program.bytes_per_element,
+        bytes_moved=program.bytes_moved(sum(sizes)),
     )
     lowering.per_module(ctx, Report).launches.append(facts)
     _save(ctx)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfused.fusion import classify, conditionals
+from jaxfused.fusion import classify, conditionals, grouping
 from jaxfused.fusion.graph import Builder, Rewrite, Value, before
 from jaxfused.fusion.internals import types
 from jaxfused.pallas import ops
@@ -63,7 +63,8 @@ def _over_all_axes(name: str) -> Callable[[jax.Array], jax.Array]:
 def _reduce(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
     """Sees through a reshape, and through a stack of scalars such as each leaf's verdict."""
     if eqn.outvars[0].aval.shape != ():
-        return None
+        is_max = eqn.primitive.name == "reduce_max"
+        return grouping.find_max(builder, eqn, inputs) if is_max else None
     name, pieces = eqn.primitive.name, list(_pieces(inputs[0]))
     rounds_coarsely = name == "reduce_sum" and inputs[0].dtype.itemsize < 4
     if all(piece.aval.shape == () for piece in pieces) and not rounds_coarsely:
@@ -106,6 +107,7 @@ REWRITES: dict[str, Rewrite] = {
     "add": _drop_zero,
     "or": _drop_zero,
     "dot_general": _inner_product,
+    "reshape": grouping.find_repeat,
     "cond": conditionals.flatten,
     **dict.fromkeys(classify.REDUCTIONS, _reduce),
 }

@@ -49,9 +49,10 @@ EFFECTS = (
 VMAP = f"the kernels have no rule for `vmap`. {ACCEPT_IT}"
 GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
 UNPLACED = (
-    "it is not known how XLA will shard some leaves, or their shards are uneven or hold partial "
-    "sums. Give the parameters a `NamedSharding` with `jax.device_put` or `in_shardings`. If they "
-    "have one, state the gradients' with `jax.lax.with_sharding_constraint`."
+    "it is not known how XLA will shard some leaves, or their shards are uneven, hold partial sums "
+    "or split a group of `compact`. Give the parameters a `NamedSharding` with `jax.device_put` or "
+    "`in_shardings`. If they have one, state the gradients' with "
+    "`jax.lax.with_sharding_constraint`."
 )
 SYMBOLIC = f"the kernels need static shapes. {ACCEPT_IT}"
 NOT_CUDA = f"the kernels need a program for NVIDIA GPUs alone. {ACCEPT_IT}"

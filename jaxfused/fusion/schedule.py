@@ -85,7 +85,8 @@ def _wait_for_buffers(
     for p in placed:
         if p.can_wait and p.sink.total is None:
             value = p.sink.value
-            fitting = [v for v in p.reads if v in spare and v.dtype == value.dtype]
+            kind = value.dtype, value.size
+            fitting = [v for v in p.reads if v in spare and (v.dtype, v.size) == kind]
             buffers = [homes[value]] if value in homes else fitting
             stage = min((last_read[v] for v in buffers), default=0)
             if stage > p.stage:

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jaxfused.fusion import shards
 from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Node
-from jaxfused.fusion.launch import on_shards, partials_spec
+from jaxfused.fusion.launch import coordinates, on_shards, partials_spec
 from jaxfused.fusion.plan import Launch
 from jaxfused.pallas import ops
 from jaxfused.pallas.spec import Accumulator, carrier
@@ -78,8 +78,7 @@ def _over_devices(
                 totals[i] = total
         return totals
 
-    # Not `axis_index`, which XLA refuses in a `shard_map` within another.
-    positions = [jnp.arange(mesh.shape[name], dtype=jnp.int32) for name in names]
+    positions = coordinates(mesh, names)
     specs = [*map(PartitionSpec, names), *[partials_spec(mesh)] * len(parts)]
     return on_shards(combine, mesh, [*positions, *partials], specs, [PartitionSpec()] * len(parts))
 

@@ -1,5 +1,7 @@
 """The `jnp` executor: a launch's contract without a GPU, for checking plans."""
 
+import functools
+import math
 from collections.abc import Iterator
 from itertools import repeat
 
@@ -17,17 +19,33 @@ def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Arra
     return ops.FOLDS[accumulator.fold].along(padded.reshape(-1, block), 1).astype(term.dtype)
 
 
+def _group_max(x: jax.Array, group: int) -> jax.Array:
+    return x.reshape(-1, group).max(1).repeat(group).reshape(x.shape)
+
+
+def _index(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
 def evaluate(
     program: Program, scalars: Scalars, arrays: Columns
 ) -> Iterator[tuple[list[jax.Array], list[jax.Array]]]:
     """For each whole leaf, what the program stores and what it reduces."""
     tables = pack(program, scalars)
     for leaf, operands in enumerate(zip(*arrays, strict=True)):
-        shape = operands[0].shape
+        spans = (program.span(i) for i in range(len(operands)))
+        tiles = [x.repeat(n, -1) if n > 1 else x for x, n in zip(operands, spans, strict=True)]
+        shape = tiles[0].shape
         uniform = [
             jnp.broadcast_to(x, shape) for x in unpack(program, tables, leaf, len(arrays[0]))
         ]
-        yield ops.evaluate(program, operands, uniform, {})
+        overrides: dict[str, ops.Function] = {
+            "group_max": functools.partial(_group_max, group=program.group),
+            "index": functools.partial(_index, shape),
+        }
+        values, terms = ops.evaluate(program, tiles, uniform, overrides)
+        spans = (program.span(store.register) for store in program.stores)
+        yield [x[..., ::n] for x, n in zip(values, spans, strict=True)], terms
 
 
 def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:

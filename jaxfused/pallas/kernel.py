@@ -34,13 +34,16 @@ def _run_block(
     fresh = iter(range(len(program.arrays), len(columns_gmem)))
     targets = [next(fresh) if s.overwrites is None else s.overwrites for s in program.stores]
     written = [column in targets for column in range(len(columns_gmem))]
-    leaf, count, addresses = memory.locate(columns_gmem, written, block, tiling)
+    spans = [program.span(i) for i in range(len(program.arrays))]
+    spans += [program.span(s.register) for s in program.stores if s.overwrites is None]
+    leaf, first, count, addresses = memory.locate(columns_gmem, written, spans, block, tiling)
     scalars = unpack(program, tables_gmem, leaf, len(columns_gmem[0]))
     spread = functools.partial(memory.spread, tiling=tiling)
-    overrides = {
+    overrides: dict[str, ops.Function] = {
         primitive: functools.partial(memory.library_call, name, tiling=tiling)
         for primitive, name in ops.LIBRARY_CALLS.items()
     }
+    overrides["group_max"] = functools.partial(memory.group_max, group=program.group, tiling=tiling)
     folds = [ops.FOLDS[reduction.fold] for reduction in program.reductions]
 
     def identities() -> list[jax.Array]:
@@ -49,10 +52,17 @@ def _run_block(
     def run_tile(index: jax.Array, totals: list[jax.Array], ragged: bool) -> list[jax.Array]:
         window = memory.Window(index * tiling.tile, count if ragged else None)
         # Every load comes before any store, since a result may overwrite any operand.
-        tiles = [memory.load(addresses[i], window, d, tiling) for i, d in enumerate(program.arrays)]
-        values, terms = ops.evaluate(program, tiles, [spread(x) for x in scalars], overrides)
+        tiles = [
+            memory.load(addresses[i], window, dtype, spans[i], tiling)
+            for i, dtype in enumerate(program.arrays)
+        ]
+        here = {"index": lambda: memory.indices(first + window.start, tiling).astype(jnp.uint32)}
+        values, terms = ops.evaluate(program, tiles, list(map(spread, scalars)), overrides | here)
         for target, value in zip(targets, values, strict=True):
-            memory.store(addresses[target], window, spread(value), tiling)
+            if spans[target] > 1:
+                memory.store_groups(addresses[target], window, spread(value), spans[target], tiling)
+            else:
+                memory.store(addresses[target], window, spread(value), tiling)
         if ragged and terms:
             inside = memory.indices(window.start, tiling) < count
             terms = [
@@ -61,7 +71,8 @@ def _run_block(
             ]
         return [f.pair(total, term) for f, total, term in zip(folds, totals, terms, strict=True)]
 
-    address_bits = functools.reduce(operator.or_, (low for low, _ in addresses))
+    in_vectors = (low for (low, _), span in zip(addresses, spans, strict=True) if span == 1)
+    address_bits = functools.reduce(operator.or_, in_vectors, jnp.int32(0))
     whole, tiles = count_tiles(count, address_bits, tiling)
     totals = identities()
     totals = lax.fori_loop(jnp.int32(0), whole, functools.partial(run_tile, ragged=False), totals)
@@ -80,14 +91,14 @@ def _whole(arrays: Iterable[jax.Array]) -> list[jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns) -> Results:
-    blocks = first_blocks([x.size for x in arrays[0]], tiling)[-1]
+    blocks = first_blocks([x.size * program.span(0) for x in arrays[0]], tiling)[-1]
     overwritten = [s.overwrites for s in program.stores if s.overwrites is not None]
     refs = {i: [jax.new_ref(x) for x in _whole(arrays[i])] for i in overwritten}
     read_only = {i: list(column) for i, column in enumerate(arrays) if i not in refs}
     fresh_types = [
-        [jax.ShapeDtypeStruct(x.shape, program.dtype(store.register)) for x in arrays[0]]
-        for store in program.stores
-        if store.overwrites is None
+        [jax.ShapeDtypeStruct(program.shape(r, x.shape), program.dtype(r)) for x in arrays[0]]
+        for r, overwrites in program.stores
+        if overwrites is None
     ]
     partials_types = [  # Few arrays, since XLA finishes each in a kernel of its own.
         jax.ShapeDtypeStruct((len(rows), blocks), accumulator.dtype)

@@ -1,10 +1,11 @@
-"""Address lookup, load and store, written in MLIR.
+"""Address lookup, load, store and the exchange between threads, written in MLIR.
 
 Plain Pallas cannot pick a ref at run time without one copy of the kernel's body for each ref, and
 has no masked access. An address crosses between these functions as two int32 words, because JAX
 has no int64 unless x64 mode is on.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -38,6 +39,15 @@ class Window(NamedTuple):
     end: jax.Array | None
 
 
+class Block(NamedTuple):
+    """Where a block works."""
+
+    leaf: jax.Array
+    start: jax.Array  # The index of its first element in the leaf, modulo 2^32.
+    elements: jax.Array
+    addresses: list[Address]  # Where it starts in each column of refs.
+
+
 def layout(tiling: Tiling) -> Any:
     """Each thread holds runs of `tiling.vector` neighbours, and a warp's runs are contiguous."""
     return plgpu.Layout.WG_STRIDED((tiling.tile,), vec_size=tiling.vector)
@@ -49,6 +59,10 @@ def _int(value: int, bits: int = 32) -> ir.Value:
 
 def _below(a: ir.Value, b: ir.Value) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate.ult, a, b)
+
+
+def _over(index: ir.Value, span: int) -> ir.Value:
+    return arith.divui(index, _int(span)) if span > 1 else index
 
 
 def _word(value: ir.Value) -> mgpu.FragmentedArray:
@@ -79,16 +93,23 @@ def _search(
 
 
 def locate(
-    columns: Sequence[Sequence[Any]], written: Sequence[bool], block: jax.Array, tiling: Tiling
-) -> tuple[jax.Array, jax.Array, list[Address]]:
-    """A block's leaf, its number of elements, and where it starts in each column of refs."""
-    sizes = [math.prod(ref.shape) for ref in columns[0]]
+    columns: Sequence[Sequence[Any]],
+    written: Sequence[bool],
+    spans: Sequence[int],
+    block: jax.Array,
+    tiling: Tiling,
+) -> Block:
+    """`spans` says for each column of refs how many elements share one of its values."""
+    sizes = [math.prod(ref.shape) * spans[0] for ref in columns[0]]
     firsts = first_blocks(sizes, tiling)
-    strides_bytes = [tiling.block * column[0].dtype.itemsize for column in columns]
+    strides_bytes = [
+        tiling.block // span * column[0].dtype.itemsize
+        for column, span in zip(columns, spans, strict=True)
+    ]
     ref_types = [[_WRITTEN if w else _READ] * len(sizes) for w in written]
 
     @plgpu.inline_mgpu(
-        arg_types=(ref_types, _SCALAR), return_type=(_WORD, _WORD, [(_WORD, _WORD)] * len(columns))
+        arg_types=(ref_types, _SCALAR), return_type=(*[_WORD] * 3, [(_WORD, _WORD)] * len(columns))
     )
     def lookup(_: Any, refs: Any, block_word: Any) -> Any:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
@@ -108,9 +129,10 @@ def locate(
             low = arith.addi(base, arith.muli(within, _int(stride_bytes, 64)))
             high = arith.shrui(low, _int(32, 64))
             addresses.append((_word(arith.trunci(i32, low)), _word(arith.trunci(i32, high))))
-        return _word(leaf), _word(count), addresses
+        start = arith.muli(arith.subi(number, first), _int(tiling.block))
+        return _word(leaf), _word(start), _word(count), addresses
 
-    return lookup([list(column) for column in columns], block)
+    return Block(*lookup([list(column) for column in columns], block))
 
 
 def _runs(start: Any, tiling: Tiling) -> list[ir.Value]:
@@ -150,8 +172,8 @@ def _word_types(*words: Any) -> Any:
     return jax.tree.map(lambda _: _SCALAR, words)
 
 
-def load(address: Address, window: Window, dtype: np.dtype, tiling: Tiling) -> jax.Array:
-    """A tile. Lanes past the end of a ragged one repeat the block's last element."""
+def load(address: Address, window: Window, dtype: np.dtype, span: int, tiling: Tiling) -> jax.Array:
+    """A tile, with each value `span` times. Lanes past a ragged one's end repeat the last value."""
 
     @plgpu.inline_mgpu(
         arg_types=_word_types(address, window), return_type=_tile_type(dtype, tiling)
@@ -160,15 +182,18 @@ def load(address: Address, window: Window, dtype: np.dtype, tiling: Tiling) -> j
         element = utils.dtype_to_ir_type(dtype)
         run_type = ir.VectorType.get((tiling.vector,), element)
 
+        def read_one(index: ir.Value) -> ir.Value:
+            if window.end is not None:
+                index = arith.minui(index, arith.subi(window.end.registers.item(), _int(1)))
+            return llvm.load(element, _pointer(address, _over(index, span), element))
+
         def read_run(run: ir.Value) -> ir.Value:
+            if span > 1:
+                return vector.broadcast(run_type, read_one(run))
             if window.end is None:
                 pointer = _pointer(address, run, element)
                 return llvm.load(run_type, pointer, alignment=_alignment(dtype, tiling))
-            last = arith.subi(window.end.registers.item(), _int(1))
-            pointers = (
-                _pointer(address, arith.minui(i, last), element) for i in _lanes(run, tiling)
-            )
-            return vector.from_elements(run_type, [llvm.load(element, p) for p in pointers])
+            return vector.from_elements(run_type, list(map(read_one, _lanes(run, tiling))))
 
         return _tile([read_run(run) for run in _runs(window.start, tiling)], dtype, tiling)
 
@@ -191,6 +216,44 @@ def store(address: Address, window: Window, value: jax.Array, tiling: Tiling) ->
                     llvm.store(vector.extract(register, [], [lane]), pointer)
 
     write(address, window, value)
+
+
+def store_groups(
+    address: Address, window: Window, value: jax.Array, group: int, tiling: Tiling
+) -> None:
+    """Writes the first lane of each group of a tile."""
+
+    @plgpu.inline_mgpu(arg_types=(*_word_types(address, window), layout(tiling)))
+    def write(_: Any, address: Any, window: Any, tile: Any) -> None:
+        utils.warp_barrier()  # The group's other threads must have read the old value.
+        for run, register in zip(_runs(window.start, tiling), tile.registers.flat, strict=True):
+            writes = _below(arith.remui(run, _int(group)), _int(1))
+            if window.end is not None:
+                writes = arith.andi(writes, _below(run, window.end.registers.item()))
+            with utils.when(writes):
+                pointer = _pointer(address, _over(run, group), tile.mlir_dtype)
+                llvm.store(vector.extract(register, [], [0]), pointer)
+
+    write(address, window, value)
+
+
+def group_max(x: jax.Array, group: int, tiling: Tiling) -> jax.Array:
+    """Gives each element the maximum of its group, which neighbouring threads hold."""
+    dtype = x.dtype
+    larger = {"f": arith.maximumf, "i": arith.maxsi, "u": arith.maxui}[dtype.kind]
+
+    @plgpu.inline_mgpu(arg_types=(layout(tiling),), return_type=_tile_type(dtype, tiling))
+    def call(_: Any, tile: Any) -> Any:
+        def of_run(run: ir.Value) -> ir.Value:
+            lanes = (vector.extract(run, [], [lane]) for lane in range(tiling.vector))
+            largest = functools.reduce(larger, lanes)
+            for level in range((group // tiling.vector).bit_length() - 1):
+                largest = larger(largest, utils.shfl_bfly(largest, 2**level))
+            return vector.broadcast(run.type, largest)
+
+        return _tile(list(map(of_run, tile.registers.flat)), dtype, tiling)
+
+    return call(spread(x, tiling))
 
 
 def indices(start: jax.Array, tiling: Tiling) -> jax.Array:

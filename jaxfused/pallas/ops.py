@@ -16,7 +16,10 @@ Function = Callable[..., jax.Array]
 FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 INTEGERS = frozenset(map(np.dtype, (jnp.int32, jnp.uint32)))
 BOOLS = frozenset({np.dtype(bool)})
-STORABLE = FLOATS | INTEGERS  # Booleans live in registers only.
+NUMBERS = FLOATS | INTEGERS
+# These are only moved, and converted from and to other integers.
+CODES = frozenset(map(np.dtype, (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)))
+STORABLE = NUMBERS | CODES  # Booleans live in registers only.
 DTYPES = STORABLE | BOOLS
 
 # Primitives that not every JAX lowers for Mosaic GPU, and their names in MLIR's math dialect.
@@ -81,17 +84,17 @@ def _named(dtypes: frozenset[np.dtype], names: str) -> dict[str, tuple[frozenset
 
 # Primitive name: the dtypes of its operands, and its function.
 _ARITHMETIC: dict[str, tuple[frozenset, Function]] = {
-    **_named(STORABLE, "add sub mul max min lt le gt ge eq ne"),
+    **_named(NUMBERS, "add sub mul max min lt le gt ge eq ne"),
     **_named(FLOATS, "div neg abs rsqrt exp log tanh"),
     **_named(FLOATS, " ".join(LIBRARY_CALLS)),
     **_named(INTEGERS, "shift_left shift_right_logical"),
-    "add_any": (STORABLE, lax.add),
-    "square": (STORABLE, lambda x: x * x),
+    "add_any": (NUMBERS, lax.add),
+    "square": (NUMBERS, lambda x: x * x),
     "integer_pow": (FLOATS, _power),
     "sign": (FLOATS, _sign),
     "logistic": (FLOATS, lambda x: 1 / (1 + lax.exp(-x))),
     "is_finite": (FLOATS, lambda x: lax.abs(x) < np.inf),
-    "clamp": (STORABLE, lambda low, x, high: lax.min(lax.max(x, low), high)),
+    "clamp": (NUMBERS, lambda low, x, high: lax.min(lax.max(x, low), high)),
     "and": (INTEGERS | BOOLS, lax.bitwise_and),
     "or": (INTEGERS | BOOLS, lax.bitwise_or),
     "xor": (INTEGERS | BOOLS, lax.bitwise_xor),
@@ -102,15 +105,25 @@ _MOVES: dict[str, Function] = {
     "broadcast_in_dim": _same,
     "copy": _same,
     "stop_gradient": _same,
+    "repeat": _same,
     "select_n": lax.select_n,
 }
 NAMES = frozenset({*_ARITHMETIC, *_MOVES, "convert_element_type", "bitcast_convert_type"})
+ON_GROUPS = frozenset({"group_max", "repeat"})
+# An executor has to supply `group_max(tile)`, and `index()` of each element in its leaf.
+BY_PLACE = ON_GROUPS | {"position"}
 
 
 def supports(name: str, operands: Sequence[np.dtype], result: np.dtype) -> bool:
     """Whether a kernel computes this primitive, on these dtypes, as XLA does."""
     if not DTYPES.issuperset([*operands, result]):
         return False
+    if name == "position":
+        return True
+    if name == "group_max":
+        return result in NUMBERS and result.itemsize <= 4
+    if name == "convert_element_type" and not CODES.isdisjoint([*operands, result]):
+        return (INTEGERS | CODES).issuperset([*operands, result])
     if name == "convert_element_type":
         # XLA saturates a float that an integer cannot hold; LLVM leaves the result undefined.
         return not (operands[0] in FLOATS and result in INTEGERS)
@@ -124,7 +137,7 @@ def supports(name: str, operands: Sequence[np.dtype], result: np.dtype) -> bool:
 
 
 def _widen(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32) if x.dtype.itemsize == 2 else x
+    return x.astype(jnp.float32) if x.dtype in FLOATS and x.dtype.itemsize == 2 else x
 
 
 def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -133,13 +146,26 @@ def _convert(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return _widen(x) != 0 if dtype in BOOLS else _widen(x).astype(dtype)
 
 
+def _position(index: jax.Array, scalars: Sequence[jax.Array]) -> jax.Array:
+    """A shard has scalars: an offset, then pairs of a run's length and the gap that follows it."""
+    pairs = zip(scalars[1::2], scalars[2::2], strict=True)
+    terms = [*scalars[:1], *(lax.div(index, run) * gap for run, gap in pairs)]
+    return functools.reduce(lax.add, terms, index)
+
+
 def _apply(op: Op, args: Sequence[jax.Array], overrides: Mapping[str, Function]) -> jax.Array:
+    if op.name == "select_n" and op.dtype in CODES:  # Mosaic GPU selects nothing of 8 bits.
+        return lax.select_n(args[0], *(x.astype(jnp.int32) for x in args[1:])).astype(op.dtype)
     if op.name in _MOVES:
         return _MOVES[op.name](*args)
     if op.name == "convert_element_type":
         return _convert(args[0], op.dtype)
     if op.name == "bitcast_convert_type":
         return lax.bitcast_convert_type(args[0], op.dtype)
+    if op.name == "position":
+        return _position(overrides["index"](), args)
+    if op.name == "group_max":
+        return overrides["group_max"](_widen(args[0])).astype(op.dtype)
     function = overrides.get(op.name, _ARITHMETIC[op.name][1])
     if op.exponent is not None:
         function = functools.partial(function, exponent=op.exponent)

@@ -9,8 +9,10 @@ import numpy as np
 
 
 def carrier(dtype: np.dtype) -> np.dtype:
-    """Booleans and 16-bit floats travel as float32, which holds them exactly."""
-    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+    """What is narrower than 32 bits travels in a dtype of 32 that holds it exactly."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype(np.int32 if dtype.kind in "iu" else np.float32)
 
 
 class Op(NamedTuple):
@@ -53,13 +55,26 @@ class Accumulator(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """The work on one element. Registers number the arrays, then the scalars, then the ops."""
+    """The work on one element. Registers number the arrays, then the scalars, then the ops.
+
+    The arrays and stores in the registers `grouped` have one value for each `group` elements.
+    """
 
     arrays: tuple[np.dtype, ...]
     scalars: tuple[Scalar, ...]
     ops: tuple[Op, ...]
     stores: tuple[Store, ...]
     reductions: tuple[Reduction, ...]
+    group: int = 1
+    grouped: frozenset[int] = frozenset()
+
+    def span(self, register: int) -> int:
+        """The number of elements that share a value of an array or a store."""
+        return self.group if register in self.grouped else 1
+
+    def shape(self, register: int, first: tuple[int, ...]) -> tuple[int, ...]:
+        """Of an array or a store, from the shape of the leaf's first array."""
+        return *first[:-1], first[-1] * self.span(0) // self.span(register)
 
     def dtype(self, register: int) -> np.dtype:
         dtypes = (*self.arrays, *(s.dtype for s in self.scalars), *(op.dtype for op in self.ops))
@@ -83,8 +98,12 @@ class Program:
         return rows
 
     @property
-    def bytes_per_element(self) -> int:
-        return sum(dtype.itemsize for dtype in self.arrays + self.stored_dtypes)
+    def in_memory(self) -> list[int]:
+        """The registers that are loaded, and those that are stored."""
+        return [*range(len(self.arrays)), *(store.register for store in self.stores)]
+
+    def bytes_moved(self, elements: int) -> int:
+        return sum(self.dtype(r).itemsize * elements // self.span(r) for r in self.in_memory)
 
 
 Scalars = Sequence[jax.Array]

@@ -14,6 +14,7 @@ THREADS = 128  # One warpgroup.
 ALIGNMENT_BYTES = 16  # The widest access that a thread can make.
 # Each buffer's address is a kernel argument of 8 bytes. CUDA allows 32,764 bytes in all.
 MAX_BUFFERS = 1024
+GROUPS = (4, 8, 16, 32, 64, 128)  # A group is a whole number of vectors, within one warp.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +36,8 @@ def choose(program: Program) -> Tiling:
     On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
     tiles were mostly slower.
     """
-    narrow = all(dtype.itemsize == 2 for dtype in program.arrays + program.stored_dtypes)
-    vector = 8 if narrow else 4
+    narrow = all(program.dtype(r).itemsize <= 2 for r in program.in_memory if program.span(r) == 1)
+    vector = 8 if narrow and program.group != 4 else 4
     return Tiling(vector, tile=1024, tiles=8 if program.reductions else 1)
 
 

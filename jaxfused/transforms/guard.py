@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.tree_util import KeyPath
 
 from jaxfused import _trees
-from jaxfused.transforms import devices, hyperparameters, norms, precision
+from jaxfused.transforms import devices, formats, hyperparameters, norms, precision
 
 # Between these, a scale and its inverse are both normal float32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
@@ -108,20 +107,6 @@ def _update_or_zero(finite: jax.Array, update: Any) -> Any:
     return lax.select(finite, jnp.asarray(update), precision.no_change(update))
 
 
-def _rounded(updates: Any, params: Any) -> Any:
-    """The updates in their parameters' dtypes, which float32 gradients may have widened."""
-    leaves = _trees.by_path(params)
-
-    def narrow(path: KeyPath, update: Any) -> Any:
-        param = leaves.get(path)
-        inexact = precision.is_inexact(update) and precision.is_inexact(param)
-        if inexact and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
-            return lax.convert_element_type(update, precision.dtype_of(param))
-        return update
-
-    return jax.tree.map_with_path(narrow, updates)
-
-
 def _is_float16(leaf: Any) -> bool:
     return _trees.is_array(leaf) and leaf.dtype == jnp.float16
 
@@ -172,7 +157,8 @@ def skip_nonfinite(
         shift, norm = norms.scaled_norm(norms.gradient_leaves(grads), axis_name)
         finite = jnp.isfinite(norm)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
-        updates = _rounded(updates, params) if widens else updates
+        if widens and not formats.find(inner_state, *formats.OF_WEIGHTS):  # Those need float32.
+            updates = precision.rounded_to(updates, params)
         updates = jax.tree.map(functools.partial(_update_or_zero, finite), updates)
         streak = jnp.where(finite, optax.safe_increment(state.finite_streak), 0)
         if dynamic:

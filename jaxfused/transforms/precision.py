@@ -98,6 +98,20 @@ def check_real(path: KeyPath, grad: Any, like_param: Any) -> None:
         raise TypeError(f"`grads{keystr(path)}` is complex, but its parameter is real.")
 
 
+def rounded_to(updates: Any, params: Any) -> Any:
+    """The updates in their parameters' dtypes, which float32 gradients may have widened."""
+    leaves = _trees.by_path(params)
+
+    def narrow(path: KeyPath, update: Any) -> Any:
+        param = leaves.get(path)
+        inexact = is_inexact(update) and is_inexact(param)
+        if inexact and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
+            return lax.convert_element_type(update, dtype_of(param))
+        return update
+
+    return jax.tree.map_with_path(narrow, updates)
+
+
 def widened(
     tx: optax.GradientTransformation, stand_in: Callable[[Any, Any], Any]
 ) -> optax.GradientTransformationExtraArgs:

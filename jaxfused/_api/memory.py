@@ -1,0 +1,125 @@
+"""Parameters and state in fewer bits."""
+
+from typing import Any, TypeAlias
+
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxfused.fusion import initial_state
+from jaxfused.fusion.internals import chains
+from jaxfused.fusion.route import Implementation
+from jaxfused.fusion.transformation import checked, fuse
+from jaxfused.transforms import compact as compact_maths
+from jaxfused.transforms import conversion, weights
+
+_Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+def _fused(maths: _Transformation, implementation: Implementation) -> _Transformation:
+    init, update = fuse(maths, implementation=implementation)
+    return _Transformation(initial_state.as_one_program(init), update)
+
+
+def _last_in_chain(name: str, maths: _Transformation) -> _Transformation:
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if chains.has_later_link():
+            raise ValueError(
+                f"`{name}` is followed by another link of a chain, which would change updates that "
+                f"are already rounded. Put the whole chain inside: `{name}(optax.chain(...))`."
+            )
+        return maths.update(updates, state, params, **extra_args)
+
+    return _Transformation(maths.init, update)
+
+
+def master_weights(
+    inner: optax.GradientTransformation, *, bits: int = 32, implementation: Implementation = None
+) -> optax.GradientTransformationExtraArgs:
+    """16-bit parameters that train like float32 ones. `inner` sees float32 throughout.
+
+    For a bfloat16 parameter the state keeps the low bits that it lacks: all 16, or with `bits=24`
+    8 of them, rounded without bias. A float16 parameter gets a float32 copy. Other leaves pass.
+
+    The updates are float32, and no later link may change them. Apply them with
+    `optax.apply_updates`, or use `step`, which Equinox and strict dtype promotion need.
+
+    >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(2, "bfloat16")
+    >>> state = tx.init(params)
+    >>> for _ in range(8):  # Each update is too small for bfloat16 alone.
+    ...     params, state = jaxfused.step(tx, jnp.ones_like(params), state, params)
+    >>> print(params)
+    [0.992188 0.992188]
+    """
+    maths = weights.master_weights(checked(inner, "inner"), bits)
+    return _fused(_last_in_chain("master_weights", maths), implementation)
+
+
+def stochastic_rounding(
+    inner: optax.GradientTransformation,
+    *,
+    seed: ArrayLike = 0,
+    implementation: Implementation = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Rounds bfloat16 parameters up or down at random, so that the mean is the float32 result.
+
+    It takes no memory. The noise is a hash of `seed`, the step, the leaf and the element's position
+    in it, so a run repeats and resumes exactly, and replicas agree. `inner` sees float32, and the
+    updates are float32, as in `master_weights`.
+
+    >>> tx, params = jaxfused.stochastic_rounding(optax.sgd(1e-3)), jnp.ones(10_000, "bfloat16")
+    >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
+    >>> print(f"{params.mean(dtype='float32'):.4f}")
+    0.9990
+    """
+    maths = weights.stochastic_rounding(checked(inner, "inner"), seed)
+    return _fused(_last_in_chain("stochastic_rounding", maths), implementation)
+
+
+def compact(
+    inner: optax.GradientTransformation,
+    *,
+    moments: DTypeLike = "int8",
+    implementation: Implementation = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Stores the moments of `inner` in 8 bits, or in "bfloat16", rounded without bias.
+
+    An 8-bit code is a small float, and up to 32 neighbours along the last axis share a scale.
+    Leaves of fewer than 4,096 elements stay float32, and those whose last axis is no multiple of 4
+    take bfloat16. `inner` sees float32, and its updates are rounded to the parameters' dtypes, so
+    `master_weights` or `stochastic_rounding` goes outside.
+
+    It knows the states of Adam and its variants, Adan, AdaBelief, Lion, RMSProp, Adagrad, momentum
+    and Muon, ours and optax's alike. `init` raises if it finds none.
+
+    >>> state = jaxfused.compact(jaxfused.adamw(1e-3)).init(jnp.ones((64, 64)))
+    >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1024  # float32 moments take 32
+    8
+    """
+    return _fused(compact_maths.compact(checked(inner, "inner"), moments), implementation)
+
+
+def to_compact(
+    tx: optax.GradientTransformation, params: Any, state: Any, *, dtype: Any = None
+) -> tuple[Any, Any]:
+    """Converts float32 parameters and a full state for `tx`, and returns `(params, state)`.
+
+    `state` belongs to the same optimizer without `master_weights`, `stochastic_rounding` and
+    `compact`, from optax or from jaxfused. Values are rounded to nearest. The parameters under
+    `master_weights` or `stochastic_rounding` become bfloat16, unless `dtype` gives one dtype for
+    all parameters, or a tree of them.
+
+    >>> full, params = optax.adamw(1e-3), jnp.array([0.1, 0.2])
+    >>> tx = jaxfused.master_weights(jaxfused.compact(full))
+    >>> params, state = jaxfused.to_compact(tx, params, full.init(params))
+    >>> print(params, jaxfused.from_compact(params, state)[0])
+    [0.100098 0.200195] [0.1 0.2]
+    """
+    return conversion.to_compact(checked(tx), params, state, dtype)
+
+
+def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
+    """The float32 parameters and the full state, as `(params, state)`. It undoes `to_compact`.
+
+    Nothing is rounded: these are the values that the inner transformation would see next.
+    """
+    return conversion.from_compact(params, state)

@@ -1,0 +1,58 @@
+"""Operations that depend on where an element lies in its leaf, in plain `jnp`.
+
+A group is a run of neighbours along the last axis.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+
+def _whole_groups(x: jax.Array, group: int) -> Any:
+    """The sharding in `x`'s type, but with its last axis whole if a shard would split a group."""
+    sharding = jax.typeof(x).sharding
+    ways = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[-1]))
+    if x.shape[-1] // group % ways == 0:
+        return sharding
+    return sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None))
+
+
+def _resharded(x: jax.Array, sharding: Any) -> jax.Array:
+    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.reshard(x, sharding)
+
+
+def group_max(x: jax.Array, group: int) -> jax.Array:
+    """The largest element of each group."""
+    grouped = _resharded(x, _whole_groups(x, group)).reshape(*x.shape[:-1], -1, group)
+    return lax.reduce_max(grouped, (x.ndim,))
+
+
+def repeat(x: jax.Array, like: jax.Array) -> jax.Array:
+    """A value of each group, for each element of `like`."""
+    shape = *x.shape, like.shape[-1] // x.shape[-1]
+    repeated = lax.broadcast_in_dim(x, shape, range(x.ndim)).reshape(like.shape)
+    return _resharded(repeated, jax.typeof(like).sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def jaxfused_position(shape: tuple[int, ...], sharding: Any) -> jax.Array:
+    """The planner knows this call by its name. It has no operands that `vmap` could change."""
+    # Not one long range, which XLA could not shard.
+    terms = (
+        lax.broadcasted_iota(np.uint32, shape, axis, out_sharding=sharding)
+        * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        for axis in range(len(shape))
+    )
+    return sum(terms, jnp.uint32(0))
+
+
+def position(like: jax.Array) -> jax.Array:
+    """Each element's index in the whole flattened array, modulo 2^32."""
+    sharding = jax.typeof(like).sharding
+    return jaxfused_position(like.shape, sharding if any(sharding.spec) else None)

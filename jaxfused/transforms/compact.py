@@ -1,0 +1,173 @@
+"""Stores the moments of an optimizer's state in 8 or 16 bits."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
+from optax._src.transform import ScaleByRmsWithCountState
+
+from jaxfused import _trees
+from jaxfused.transforms import formats, minifloats, noise, precision
+from jaxfused.transforms.formats import CompactState
+
+# Each class's moments, and whether they can be negative. Saved states depend on this table.
+# AMSGrad would take the maximum of the noise, and centered RMSProp subtracts two moments.
+_MOMENTS: dict[type, dict[str, bool]] = {
+    optax.ScaleByAdamState: {"mu": True, "nu": False},
+    optax.ScaleByAdanState: {"m": True, "v": True, "n": False},
+    optax.ScaleByBeliefState: {"mu": True, "nu": False},
+    optax.ScaleByLionState: {"mu": True},
+    optax.ScaleByRmsState: {"nu": False},
+    optax.ScaleByRssState: {"sum_of_squares": False},
+    optax.TraceState: {"trace": True},
+    optax.contrib.MuonState: {"mu": True},
+    ScaleByRmsWithCountState: {"nu": False},
+}
+_is_known = formats.instance_of(*_MOMENTS)
+_FEWEST_ELEMENTS = 4096  # Smaller leaves, such as biases, save little and stay float32.
+_SEED = 0xA5A5_0002
+
+
+def _moments(state: Any) -> list[tuple[Any, bool]]:
+    """Each tree of moments in a state, and whether it is signed."""
+    return [
+        (getattr(node, field), signed)
+        for node in formats.find(state, *_MOMENTS)
+        for field, signed in _MOMENTS[type(node)].items()
+    ]
+
+
+def _with_moments(state: Any, moments: Iterable[Any]) -> Any:
+    rest = iter(moments)
+
+    def replace(node: Any) -> Any:
+        if not _is_known(node):
+            return node
+        return node._replace(**{field: next(rest) for field in _MOMENTS[type(node)]})
+
+    return jax.tree.map(replace, state, is_leaf=_is_known)
+
+
+# Under `jit`, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _encode(x: jax.Array, dtype: np.dtype, group: int | None, dither: Any) -> tuple[Any, Any]:
+    """A moment as it is stored, and its scales. Without `dither` it is rounded to nearest."""
+    if group is None and dtype != jnp.bfloat16:
+        return x.astype(dtype), None
+    x = x.astype(jnp.float32)
+    drawn = None if dither is None else noise.draw(x, *dither)
+    if group is not None:
+        return minifloats.encode(x, drawn, group, signed=dtype == jnp.int8)
+    return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None
+
+
+_decode = jax.jit(minifloats.decode)
+
+
+def _encoded(tree: Any, layouts: Any, dithers: Any = None) -> tuple[Any, Any]:
+    """`layouts` and `dithers` give `_encode`'s arguments by path. Other leaves stay as they are."""
+    scales: dict[KeyPath, Any] = {}
+
+    def encode(path: KeyPath, x: Any) -> Any:
+        if path in layouts:
+            x, scales[path] = _encode(x, *layouts[path], dithers and dithers[path])
+        return x
+
+    stored = jax.tree.map_with_path(encode, tree)
+    return stored, jax.tree.map_with_path(lambda path, _: scales.get(path), tree)
+
+
+def _first_layouts(tree: Any, signed: bool, in_8_bits: bool) -> dict[KeyPath, tuple[Any, Any]]:
+    def layout(x: Any) -> tuple[np.dtype, int | None]:
+        if in_8_bits and x.size < _FEWEST_ELEMENTS:
+            return np.dtype(np.float32), None
+        if in_8_bits and (group := minifloats.group_of(x.shape)):
+            return np.dtype(np.int8 if signed else np.uint8), group
+        return np.dtype(jnp.bfloat16), None
+
+    leaves = _trees.by_path(formats.in_float32(tree)).items()
+    return {path: layout(x) for path, x in leaves if _trees.is_array(x) and x.dtype == jnp.float32}
+
+
+def _layouts(stored: Any, scales: Any) -> dict[KeyPath, tuple[Any, Any]]:
+    """Read from the state, since inside `shard_map` a leaf is smaller than `init` saw it."""
+    leaves = _trees.by_path(stored)
+    groups = {p: leaves[p].shape[-1] // x.shape[-1] for p, x in _trees.by_path(scales).items()}
+    return {
+        path: (np.dtype(x.dtype), groups.get(path))
+        for path, x in leaves.items()
+        if path in groups or (_trees.is_array(x) and x.dtype in (jnp.bfloat16, jnp.float32))
+    }
+
+
+def _packed(full: Any, encoded: list[tuple[Any, Any]], noise_step: jax.Array) -> CompactState:
+    stored, scales = zip(*encoded, strict=True)
+    return CompactState(noise_step, scales, _with_moments(full, stored))
+
+
+def _stored(state: CompactState) -> Iterable[tuple[Any, Any]]:
+    return zip((tree for tree, _ in _moments(state.inner_state)), state.scales, strict=True)
+
+
+def unpack(state: CompactState) -> Any:
+    """The inner state, with float32 moments."""
+
+    def decoded(stored: Any, scales: Any) -> Any:
+        by_path = _trees.by_path(scales)
+        return jax.tree.map_with_path(
+            lambda path, x: _decode(x, by_path[path]) if path in by_path else x,
+            formats.in_float32(stored),
+        )
+
+    return _with_moments(state.inner_state, (decoded(*pair) for pair in _stored(state)))
+
+
+def pack(full: Any, like: CompactState, noise_step: jax.Array, key: Any = None) -> CompactState:
+    """An inner state in the layout of `like`. Without a key it is rounded to nearest."""
+    encoded = []
+    for number, ((tree, _), old) in enumerate(zip(_moments(full), _stored(like), strict=True)):
+        layouts, dithers = _layouts(*old), None
+        if key is not None:
+            dithers = {p: (key, noise.salt(i), noise.salt(number)) for i, p in enumerate(layouts)}
+        encoded.append(_encoded(tree, layouts, dithers))
+    return _packed(full, encoded, noise_step)
+
+
+def _is_8_bits(moments: Any) -> bool:
+    name = moments if isinstance(moments, str) else getattr(moments, "__name__", str(moments))
+    if name not in ("int8", "bfloat16"):
+        raise ValueError(f"`moments` must be 'int8' or 'bfloat16', but is {moments!r}.")
+    return name == "int8"
+
+
+def compact(
+    inner: optax.GradientTransformationExtraArgs, moments: DTypeLike
+) -> optax.GradientTransformationExtraArgs:
+    in_8_bits = _is_8_bits(moments)
+
+    def init(params: Any) -> CompactState:
+        full = inner.init(formats.in_float32(params))
+        formats.check_order(CompactState, full)
+        if not (found := _moments(full)):
+            raise ValueError(
+                "`compact` finds no moments in the state of `inner`. It knows those of "
+                f"{', '.join(known.__name__ for known in _MOMENTS)}."
+            )
+        encoded = [_encoded(x, _first_layouts(x, signed, in_8_bits)) for x, signed in found]
+        return _packed(full, encoded, formats.first_step())
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        formats.check_state(state, CompactState)
+        grads, weights = formats.in_float32((updates, params))
+        wide, full = inner.update(grads, unpack(state), weights, **extra_args)
+        key = noise.key(np.uint32(_SEED), state.noise_step)
+        rounded = precision.rounded_to(wide, updates if params is None else params)
+        return rounded, pack(full, state, state.noise_step + 1, key)
+
+    return optax.GradientTransformationExtraArgs(init, update)

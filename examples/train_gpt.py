@@ -20,18 +20,20 @@ from tqdm import tqdm
 import jaxfused
 
 STEPS_PER_TURN = 10  # The two runs take turns, so that both meet the same machine.
+ADAMW: dict[str, Any] = {
+    "b2": 0.95,
+    "weight_decay": 0.1,
+    "mask": lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
+}
+
+
+def make_schedule(steps: int) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(0.0, 2e-3, steps // 10, steps, 2e-4)
 
 
 def make_optimizer(library: Any, schedule: optax.Schedule) -> optax.GradientTransformation:
     """`library` is optax or jaxfused. The two names taken from it are the whole difference."""
-
-    def matrices(params: Any) -> Any:
-        return jax.tree.map(lambda x: x.ndim > 1, params)
-
-    return optax.chain(
-        library.clip_by_global_norm(1.0),
-        library.adamw(schedule, b2=0.95, weight_decay=0.1, mask=matrices),
-    )
+    return optax.chain(library.clip_by_global_norm(1.0), library.adamw(schedule, **ADAMW))
 
 
 def make_muons(schedule: optax.Schedule) -> dict[str, optax.GradientTransformation]:
@@ -115,6 +117,14 @@ def sample(text: np.ndarray, size: Size, rng: np.random.Generator) -> jax.Array:
     return jnp.asarray(text[starts + np.arange(size.context + 1)], jnp.int32)
 
 
+def manual() -> bytes:
+    return "".join(dict.fromkeys(topics.values())).encode()
+
+
+def choose_size(name: str | None) -> Size:
+    return SIZES[name or ("large" if jax.default_backend() == "gpu" else "small")]
+
+
 def parse(argv: Sequence[str] | None) -> tuple[np.ndarray, Size, bool]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=pathlib.Path, help="a file (default: Python's own manual)")
@@ -122,17 +132,13 @@ def parse(argv: Sequence[str] | None) -> tuple[np.ndarray, Size, bool]:
     parser.add_argument("--steps", type=int, help="default: 300 if small, 600 if large")
     parser.add_argument("--muon", action="store_true", help="compare Muon's two dtypes instead")
     args = parser.parse_args(argv)
-    size = SIZES[args.size or ("large" if jax.default_backend() == "gpu" else "small")]
+    size = choose_size(args.size)
     if args.steps is not None:
         if args.steps < 2 * STEPS_PER_TURN:
             parser.error(f"--steps must be at least {2 * STEPS_PER_TURN}, but is {args.steps}")
         size = dataclasses.replace(size, steps=args.steps)
     try:
-        text = (
-            args.text.read_bytes()
-            if args.text
-            else "".join(dict.fromkeys(topics.values())).encode()
-        )
+        text = args.text.read_bytes() if args.text else manual()
     except OSError as error:
         parser.error(f"--text: cannot read {args.text}: {error.strerror}")
     if len(text) < (needed := 20 * size.context):
@@ -147,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tests = [sample(held_out, size, rng) for _ in range(4)]
     key = jax.random.key(0, impl="rbg")  # It compiles much faster than the default.
     params = jax.jit(model.init)(key, tests[0][:, :-1])
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 2e-3, size.steps // 10, size.steps, 2e-4)
+    schedule = make_schedule(size.steps)
     adamws = {library.__name__: make_optimizer(library, schedule) for library in (optax, jaxfused)}
     runs = {}
     for name, tx in (make_muons(schedule) if muon else adamws).items():

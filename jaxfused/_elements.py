@@ -1,4 +1,4 @@
-"""Operations that depend on where an element lies in its leaf, in plain `jnp`.
+"""The operations, in plain `jnp`, that the storage formats need beyond elementwise arithmetic.
 
 A group is a run of neighbours along the last axis.
 """
@@ -33,11 +33,14 @@ def group_max(x: jax.Array, group: int) -> jax.Array:
     return lax.reduce_max(grouped, (x.ndim,))
 
 
-def repeat(x: jax.Array, like: jax.Array) -> jax.Array:
+def repeat(x: jax.Array, group: int) -> jax.Array:
+    """`jnp.repeat` along the last axis, which also takes sharded types."""
+    return lax.broadcast_in_dim(x, (*x.shape, group), range(x.ndim)).reshape(*x.shape[:-1], -1)
+
+
+def repeat_like(x: jax.Array, like: jax.Array) -> jax.Array:
     """A value of each group, for each element of `like`."""
-    shape = *x.shape, like.shape[-1] // x.shape[-1]
-    repeated = lax.broadcast_in_dim(x, shape, range(x.ndim)).reshape(like.shape)
-    return _resharded(repeated, jax.typeof(like).sharding)
+    return _resharded(repeat(x, like.shape[-1] // x.shape[-1]), jax.typeof(like).sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -56,3 +59,14 @@ def position(like: jax.Array) -> jax.Array:
     """Each element's index in the whole flattened array, modulo 2^32."""
     sharding = jax.typeof(like).sharding
     return jaxfused_position(like.shape, sharding if any(sharding.spec) else None)
+
+
+@jax.jit
+def jaxfused_once(bits: jax.Array) -> jax.Array:
+    """These uint32, computed once for all their uses. The planner knows this call by its name.
+
+    XLA may compute a value again for each use, with other fused multiply-adds. Two halves of a
+    number would then disagree on a carry. JAX 0.10 ignores the barrier on a CPU, but repeats no
+    division there.
+    """
+    return lax.optimization_barrier(bits // lax.optimization_barrier(np.uint32(1)))

@@ -40,6 +40,19 @@ def test_the_demo_learns_alike_with_muon_in_both_dtypes(demo, capsys):
     assert narrow[1] < narrow[0] - 0.5
 
 
+def test_the_demo_learns_alike_in_five_bytes_a_parameter(monkeypatch, capsys, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = runpy.run_path(str(ROOT / "examples" / "compare_formats.py"))
+    tiny = example["train_gpt"].Size(64, 1, context=16, batch=8, steps=30, dtype="float32")
+    monkeypatch.setitem(example["train_gpt"].SIZES, "small", tiny)
+    options = ["--size", "small", "--seeds", "1", "--plot", str(tmp_path / "curves.svg")]
+    example["main"](["--format", "24 bits, int8 moments", *options])
+    wide, narrow = (line[24:].split() for line in capsys.readouterr().out.splitlines()[-2:])
+    assert float(narrow[0]) < 5.3 and float(wide[0]) == 12
+    assert float(narrow[1]) == pytest.approx(float(wide[1]), rel=0.01) and float(wide[1]) < 4
+    assert (tmp_path / "curves.svg").stat().st_size
+
+
 @pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
 def test_the_convolutional_network_reads_held_out_digits(kernels, name):
     example = runpy.run_path(str(ROOT / "examples" / "digits.py"))

@@ -12,6 +12,7 @@ from optax.contrib import MuonDimensionNumbers
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
+from tests.support.formats import smallest
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -71,6 +72,42 @@ def test_a_saved_state_opens_whole_and_goes_on(name):
     assert ref.types(state) == ref.types(tx.init(PARAMS))
     assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(serialization.msgpack_restore(saved)))
     ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3))
+
+
+# Each file holds parameters and state after two steps, and their values in float32.
+FORMATS = {
+    "master_32": jaxfused.master_weights(jaxfused.adamw(0.01)),
+    "master_24_int8": smallest(jaxfused.adamw(0.01)),
+    "rounded_bfloat16": jaxfused.stochastic_rounding(
+        jaxfused.compact(jaxfused.adamw(0.01), moments="bfloat16")
+    ),
+}
+
+
+def two_steps(name):
+    shapes, dtypes = [(2, 3), (5,), (3,)], ["bfloat16", "float32", "float16"]
+    if name == "rounded_bfloat16":
+        dtypes[2] = "bfloat16"
+    if name == "master_24_int8":
+        shapes, dtypes = [*shapes, (64, 64), (512, 8), (683, 6)], dtypes + ["bfloat16"] * 3
+    params, gradients = ref.problem(shapes, dtypes, steps=2)
+    return ref.with_optax(FORMATS[name], params, gradients)
+
+
+def some_values(carry):
+    return [x.ravel()[::97] for x in jax.tree.leaves(jaxfused.from_compact(*carry))]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_saved_format_opens_whole_and_means_the_same(name):
+    today, saved = two_steps(name), (FIXTURES / f"{name}.msgpack").read_bytes()
+    carry, values = serialization.from_bytes((today, some_values(today)), saved)
+    assert ref.types(carry) == ref.types(today)
+    stored = serialization.msgpack_restore(saved)["0"]
+    assert len(jax.tree.leaves(carry)) == len(jax.tree.leaves(stored))
+    ref.assert_same_bits(some_values(carry), values)
+    steps = (jax.jit(optax_step(FORMATS[name]))(*x, today[0])[0] for x in (carry, today))
+    ref.assert_close(*steps)
 
 
 @pytest.mark.parametrize("libraries", [(optax, jaxfused), (jaxfused, optax)])

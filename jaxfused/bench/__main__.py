@@ -46,6 +46,7 @@ def _run_case(
                 f"{name}: {who} is {distance:.2g} from optax; {case.tolerance} is allowed."
             )
     results = timing.race(contestants, steps, rounds)
+    del contestants, contestant  # A case may measure memory for its facts.
     for who, result in results.items():
         result["distance_from_optax"] = distances[who]
     return {**case.facts(programs), "contestants": results}
@@ -61,13 +62,18 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
         + (", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "nothing")
         for who, kinds in result.get("moves", {}).items()
     ]
+    memory = [
+        f"{'':30}{who} stores {found['stored']:.3f} bytes a parameter"
+        + (f", and peaks at {found['peak']:.3f} beside the gradients" if found["peak"] else "")
+        for who, found in result.get("bytes_a_parameter", {}).items()
+    ]
     return [
         f"{name:30}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
         f"{baseline_ms / r['median_ms']:9.2f}x{cell(floor_ms, '.3f', 10)}"
         f"{cell(result.get('floor_bytes'), '.0f', 7, r['median_ms'] * 1e6)}"
         f"{cell(r['compile_s'], '.1f', 11)}{cell(r['temporary_bytes'], '.2f', 10, 1e6)}"
         for who, r in result["contestants"].items()
-    ] + moves
+    ] + [*moves, *memory]
 
 
 def _positive(text: str) -> int:

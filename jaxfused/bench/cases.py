@@ -9,17 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfused.bench import moves, torch_peer, trees, workloads
+from jaxfused.bench import formats, moves, torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
-
-
-def _key(seed: int) -> jax.Array:
-    return jax.random.key(seed, impl="rbg")  # It compiles much faster than the default.
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
-    return (0.002 * jax.random.normal(_key(seed), shape)).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +50,7 @@ class TreeCase:
         return {name: lower(step) for name, step in self.workload.steps().items()}
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
-        def draw(offset: int) -> list[jax.Array]:
-            return [
-                _normal(2 * i + offset, shape, self.dtype) for i, shape in enumerate(self.shapes())
-            ]
-
+        draw = functools.partial(trees.draw, self.shapes(), self.dtype)
         grads, contestants = draw(1), {}
         for name, program in programs.items():
             carry = self.workload.steps()[name].init(draw(0))
@@ -106,7 +93,7 @@ class TrainCase:
         from jaxfused.bench import models
 
         model, *self._batch = getattr(models, self.model)()
-        variables = jax.jit(model.init)(_key(0), self._batch[0][:1])
+        variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
         self._states = {
             name: models.start(model, variables, self.optimizer(library))
@@ -124,12 +111,13 @@ class TrainCase:
         }
 
 
-CASES: dict[str, TreeCase | TrainCase] = {
+CASES: dict[str, TreeCase | TrainCase | formats.FormatCase] = {
     "gpt2": TreeCase(trees.gpt2),
     "resnet50": TreeCase(trees.resnet50),
     "lora": TreeCase(trees.lora),
     "llama": TreeCase(trees.llama),
     "llama-not-donated": TreeCase(trees.llama, donate=False),
+    **{f"llama-{name}": formats.FormatCase(trees.llama, name) for name in formats.NAMES},
     "gpt2-no-clip": TreeCase(trees.gpt2, workloads.ADAMW),
     "gpt2-bfloat16-no-clip": TreeCase(trees.gpt2, workloads.ADAMW, dtype="bfloat16"),
     "one-leaf-no-clip": TreeCase(trees.one_leaf, workloads.ADAMW),

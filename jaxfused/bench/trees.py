@@ -1,8 +1,27 @@
-"""The shapes of the parameters of public architectures."""
+"""The shapes of the parameters of public architectures, and random trees of them."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
 
 Shapes = list[tuple[int, ...]]
 
 RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
+
+
+def key(seed: int) -> jax.Array:
+    return jax.random.key(seed, impl="rbg")  # It compiles much faster than the default.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
+    return (0.002 * jax.random.normal(key(seed), shape)).astype(dtype)
+
+
+def draw(shapes: Sequence[tuple[int, ...]], dtype: str, seed: int) -> list[jax.Array]:
+    """Seeds 0 and 1 give independent trees."""
+    return [_normal(2 * i + seed, shape, dtype) for i, shape in enumerate(shapes)]
 
 
 def gpt2() -> Shapes:

@@ -35,7 +35,7 @@ class Workload:
     torch: Peer | None = None
 
 
-def _unchanged(tx: Any) -> Step:
+def unchanged(tx: Any) -> Step:
     def run(carry: Any, grads: Any) -> Any:
         params, state = carry
         updates, state = tx.update(grads, state, params)
@@ -45,15 +45,17 @@ def _unchanged(tx: Any) -> Step:
 
 
 def _from_each_library(make: Callable[[Any], Any]) -> Callable[[], dict[str, Step]]:
-    return lambda: {name: _unchanged(make(library)) for name, library in LIBRARIES.items()}
+    return lambda: {name: unchanged(make(library)) for name, library in LIBRARIES.items()}
 
 
 def _named(name: str, *args: Any, **options: Any) -> Callable[[], dict[str, Step]]:
     return _from_each_library(lambda library: getattr(library, name)(*args, **options))
 
 
-def clip_adamw(library: Any, **clip_options: Any) -> optax.GradientTransformation:
-    adamw = library.adamw(_RATE, weight_decay=_WEIGHT_DECAY)
+def clip_adamw(
+    library: Any, wrap: Callable[[Any], Any] = lambda tx: tx, **clip_options: Any
+) -> optax.GradientTransformation:
+    adamw = wrap(library.adamw(_RATE, weight_decay=_WEIGHT_DECAY))
     return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
 
 
@@ -64,23 +66,23 @@ def momentum_sgd(library: Any) -> optax.GradientTransformation:
 def _muon() -> dict[str, Step]:
     options: dict[str, Any] = {"learning_rate": _SGD_RATE, "consistent_rms": 0.2}
     return {
-        "optax": _unchanged(optax.contrib.muon(**options)),
-        "jaxfused": _unchanged(jaxfused.muon(**options)),
-        "bfloat16": _unchanged(jaxfused.muon(**options, ns_dtype="bfloat16")),
+        "optax": unchanged(optax.contrib.muon(**options)),
+        "jaxfused": unchanged(jaxfused.muon(**options)),
+        "bfloat16": unchanged(jaxfused.muon(**options, ns_dtype="bfloat16")),
     }
 
 
 def _wrapped(wrapper: Callable[..., Any], *args: Any) -> Callable[[], dict[str, Step]]:
     return lambda: {
-        "optax": _unchanged(wrapper(clip_adamw(optax), *args)),
-        "jaxfused": _unchanged(jaxfused.fuse(wrapper(clip_adamw(jaxfused), *args))),
+        "optax": unchanged(wrapper(clip_adamw(optax), *args)),
+        "jaxfused": unchanged(jaxfused.fuse(wrapper(clip_adamw(jaxfused), *args))),
     }
 
 
 def _optaxs_own(name: str, *args: Any) -> Callable[[], dict[str, Step]]:
     def steps() -> dict[str, Step]:
         tx = getattr(optax, name)(*args)
-        return {"optax": _unchanged(tx), "jaxfused": _unchanged(jaxfused.fuse(tx))}
+        return {"optax": unchanged(tx), "jaxfused": unchanged(jaxfused.fuse(tx))}
 
     return steps
 
@@ -90,9 +92,9 @@ def _guarded() -> dict[str, Step]:
     unscaled = optax.chain(optax.scale(1 / scale), clip_adamw(optax))
     guard = jaxfused.skip_nonfinite(clip_adamw(jaxfused), loss_scale=jaxfused.DynamicScale(scale))
     return {
-        "optax": _unchanged(optax.apply_if_finite(unscaled, 100)),
-        "jaxfused": _unchanged(guard),
-        "unguarded": _unchanged(clip_adamw(jaxfused)),
+        "optax": unchanged(optax.apply_if_finite(unscaled, 100)),
+        "jaxfused": unchanged(guard),
+        "unguarded": unchanged(clip_adamw(jaxfused)),
     }
 
 
@@ -117,7 +119,7 @@ def _logged() -> dict[str, Step]:
 
 def _under_mesh(mode: meshes.Mode) -> Callable[[], dict[str, Step]]:
     def placed(tx: Any) -> Step:
-        init, run, _ = _unchanged(tx)
+        init, run, _ = unchanged(tx)
         if mode == "pmap":
             return Step(init, lambda carry, g: run(carry, jax.lax.pmean(g, meshes.AXIS)), mode)
         return Step(init, run, mode)
@@ -126,7 +128,7 @@ def _under_mesh(mode: meshes.Mode) -> Callable[[], dict[str, Step]]:
     return lambda: {
         "optax": placed(clip_adamw(optax)),
         "jaxfused": placed(clip_adamw(jaxfused, axis_name=axis_name)),
-        "unsharded": _unchanged(clip_adamw(jaxfused)),
+        "unsharded": unchanged(clip_adamw(jaxfused)),
     }
 
 

@@ -25,7 +25,7 @@ CALLS = {
     "jaxfused": "jaxpr",
 }
 # Calls that are one operation of the kernels, by the name of their function.
-_OPERATIONS = {f"jaxfused_{name}": name for name in ops.BY_PLACE}
+_OPERATIONS = {f"jaxfused_{name}": name for name in (*ops.BY_PLACE, "once")}
 
 
 class Kind(enum.Enum):

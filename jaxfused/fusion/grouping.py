@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxfused import _elements
 from jaxfused.fusion.graph import Builder, Graph, Node, Value
@@ -30,7 +29,7 @@ def _group_max(group: int) -> Callable[[jax.Array], jax.Array]:
 @functools.cache
 def _repeat(group: int) -> Callable[[jax.Array], jax.Array]:
     def jaxfused_repeat(x: jax.Array) -> jax.Array:
-        return jnp.repeat(x, group, -1)
+        return _elements.repeat(x, group)
 
     return jax.jit(jaxfused_repeat)
 

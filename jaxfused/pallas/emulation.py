@@ -1,13 +1,14 @@
 """The `jnp` executor: a launch's contract without a GPU, for checking plans."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
-from itertools import repeat
 
 import jax
 import jax.numpy as jnp
 
+from jaxfused._elements import group_max, jaxfused_once, repeat
 from jaxfused.pallas import ops, tiling
 from jaxfused.pallas.scalars import pack, unpack
 from jaxfused.pallas.spec import Accumulator, Columns, Program, Results, Scalars
@@ -20,7 +21,7 @@ def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Arra
 
 
 def _group_max(x: jax.Array, group: int) -> jax.Array:
-    return x.reshape(-1, group).max(1).repeat(group).reshape(x.shape)
+    return repeat(group_max(x, group), group)
 
 
 def _index(shape: tuple[int, ...]) -> jax.Array:
@@ -34,7 +35,7 @@ def evaluate(
     tables = pack(program, scalars)
     for leaf, operands in enumerate(zip(*arrays, strict=True)):
         spans = (program.span(i) for i in range(len(operands)))
-        tiles = [x.repeat(n, -1) if n > 1 else x for x, n in zip(operands, spans, strict=True)]
+        tiles = [repeat(x, n) if n > 1 else x for x, n in zip(operands, spans, strict=True)]
         shape = tiles[0].shape
         uniform = [
             jnp.broadcast_to(x, shape) for x in unpack(program, tables, leaf, len(arrays[0]))
@@ -42,6 +43,7 @@ def evaluate(
         overrides: dict[str, ops.Function] = {
             "group_max": functools.partial(_group_max, group=program.group),
             "index": functools.partial(_index, shape),
+            "once": jaxfused_once,
         }
         values, terms = ops.evaluate(program, tiles, uniform, overrides)
         spans = (program.span(store.register) for store in program.stores)
@@ -53,7 +55,7 @@ def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
     block, stored, partials = tiling.choose(program).block, [], []
     for values, terms in evaluate(program, scalars, arrays):
         stored.append(values)
-        partials.append(list(map(_by_block, terms, program.accumulators, repeat(block))))
+        partials.append(list(map(_by_block, terms, program.accumulators, itertools.repeat(block))))
     totals = [jnp.concatenate(row) for row in zip(*partials, strict=True)]
     return (
         [list(column) for column in zip(*stored, strict=True)],

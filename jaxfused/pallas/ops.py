@@ -106,6 +106,7 @@ _MOVES: dict[str, Function] = {
     "copy": _same,
     "stop_gradient": _same,
     "repeat": _same,
+    "once": _same,
     "select_n": lax.select_n,
 }
 NAMES = frozenset({*_ARITHMETIC, *_MOVES, "convert_element_type", "bitcast_convert_type"})
@@ -157,7 +158,7 @@ def _apply(op: Op, args: Sequence[jax.Array], overrides: Mapping[str, Function])
     if op.name == "select_n" and op.dtype in CODES:  # Mosaic GPU selects nothing of 8 bits.
         return lax.select_n(args[0], *(x.astype(jnp.int32) for x in args[1:])).astype(op.dtype)
     if op.name in _MOVES:
-        return _MOVES[op.name](*args)
+        return overrides.get(op.name, _MOVES[op.name])(*args)
     if op.name == "convert_element_type":
         return _convert(args[0], op.dtype)
     if op.name == "bitcast_convert_type":

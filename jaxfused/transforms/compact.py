@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
-from optax._src.transform import ScaleByRmsWithCountState
 
 from jaxfused import _trees
 from jaxfused.transforms import formats, minifloats, noise, precision
@@ -18,28 +18,32 @@ from jaxfused.transforms.formats import CompactState
 
 # Each class's moments, and whether they can be negative. Saved states depend on this table.
 # AMSGrad would take the maximum of the noise, and centered RMSProp subtracts two moments.
-_MOMENTS: dict[type, dict[str, bool]] = {
-    optax.ScaleByAdamState: {"mu": True, "nu": False},
-    optax.ScaleByAdanState: {"m": True, "v": True, "n": False},
-    optax.ScaleByBeliefState: {"mu": True, "nu": False},
-    optax.ScaleByLionState: {"mu": True},
-    optax.ScaleByRmsState: {"nu": False},
-    optax.ScaleByRssState: {"sum_of_squares": False},
-    optax.TraceState: {"trace": True},
-    optax.contrib.MuonState: {"mu": True},
-    ScaleByRmsWithCountState: {"nu": False},
+_MOMENTS: dict[str, dict[str, bool]] = {
+    "ScaleByAdamState": {"mu": True, "nu": False},
+    "ScaleByAdanState": {"m": True, "v": True, "n": False},
+    "ScaleByBeliefState": {"mu": True, "nu": False},
+    "ScaleByLionState": {"mu": True},
+    "ScaleByRmsState": {"nu": False},
+    "ScaleByRssState": {"sum_of_squares": False},
+    "TraceState": {"trace": True},
+    "MuonState": {"mu": True},
+    "ScaleByRmsWithCountState": {"nu": False},
 }
-_is_known = formats.instance_of(*_MOMENTS)
 _FEWEST_ELEMENTS = 4096  # Smaller leaves, such as biases, save little and stay float32.
 _SEED = 0xA5A5_0002
+
+
+def _is_known(node: Any) -> bool:
+    """By name, since optax does not export all of these classes."""
+    return type(node).__name__ in _MOMENTS and type(node).__module__.startswith("optax.")
 
 
 def _moments(state: Any) -> list[tuple[Any, bool]]:
     """Each tree of moments in a state, and whether it is signed."""
     return [
         (getattr(node, field), signed)
-        for node in formats.find(state, *_MOMENTS)
-        for field, signed in _MOMENTS[type(node)].items()
+        for node in filter(_is_known, jax.tree.leaves(state, is_leaf=_is_known))
+        for field, signed in _MOMENTS[type(node).__name__].items()
     ]
 
 
@@ -49,7 +53,7 @@ def _with_moments(state: Any, moments: Iterable[Any]) -> Any:
     def replace(node: Any) -> Any:
         if not _is_known(node):
             return node
-        return node._replace(**{field: next(rest) for field in _MOMENTS[type(node)]})
+        return node._replace(**{field: next(rest) for field in _MOMENTS[type(node).__name__]})
 
     return jax.tree.map(replace, state, is_leaf=_is_known)
 
@@ -61,7 +65,8 @@ def _encode(x: jax.Array, dtype: np.dtype, group: int | None, dither: Any) -> tu
     if group is None and dtype != jnp.bfloat16:
         return x.astype(dtype), None
     x = x.astype(jnp.float32)
-    drawn = None if dither is None else noise.draw(x, *dither)
+    # The barrier keeps XLA from encoding a first state as it compiles, which takes minutes.
+    drawn = lax.optimization_barrier(noise.NEAREST) if dither is None else noise.draw(x, *dither)
     if group is not None:
         return minifloats.encode(x, drawn, group, signed=dtype == jnp.int8)
     return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None
@@ -157,7 +162,7 @@ def compact(
         if not (found := _moments(full)):
             raise ValueError(
                 "`compact` finds no moments in the state of `inner`. It knows those of "
-                f"{', '.join(known.__name__ for known in _MOMENTS)}."
+                f"{', '.join(_MOMENTS)}."
             )
         encoded = [_encoded(x, _first_layouts(x, signed, in_8_bits)) for x, signed in found]
         return _packed(full, encoded, formats.first_step())

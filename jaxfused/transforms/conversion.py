@@ -9,7 +9,7 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxfused import _trees
-from jaxfused.transforms import compact, formats, precision, weights
+from jaxfused.transforms import compact, formats, noise, precision, weights
 from jaxfused.transforms.formats import CompactState, MasterWeightsState, StochasticRoundingState
 
 _is_format = formats.instance_of(*formats.NAMES)
@@ -96,7 +96,7 @@ def _split(weight: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """A parameter and its remainder, which has this dtype."""
     if dtype == jnp.float32:
         return weight.astype(jnp.float16), jnp.copy(weight.astype(dtype))
-    high, low = weights.split(weight.astype(jnp.float32), dtype)
+    high, low = weights.split(weight.astype(jnp.float32), dtype, noise.NEAREST)
     return high.astype(jnp.bfloat16), low
 
 

@@ -29,7 +29,7 @@ def group_of(shape: tuple[int, ...]) -> int | None:
 
 
 def encode(
-    x: jax.Array, noise: jax.Array | None, group: int, *, signed: bool
+    x: jax.Array, noise: jax.Array, group: int, *, signed: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The codes and the scales.
 
@@ -41,7 +41,7 @@ def encode(
     level = shifted(magnitude, noise, int(_DROPPED)) >> _DROPPED
     highest = _elements.group_max(level, group) >> _KEPT
     scales = lax.max(highest, most >> _KEPT) - (most >> _KEPT)
-    least = _elements.repeat(scales << _KEPT, x)
+    least = _elements.repeat_like(scales << _KEPT, x)
     # XLA may compute `x` twice, with other rounding, so the upper bound is not certain.
     codes = lax.min(lax.max(level, least) - least, most)
     if signed:
@@ -52,7 +52,7 @@ def encode(
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 values."""
     wide, least = codes.astype(jnp.uint32), scales.astype(jnp.uint32) << (_KEPT + _DROPPED)
-    least = _elements.repeat(least, codes)
+    least = _elements.repeat_like(least, codes)
     if codes.dtype == jnp.uint8:
         return from_bits(least + (wide << _DROPPED))
     magnitude = wide & np.uint32(127)

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxfused import _elements
 
+NEAREST = np.uint32(2**31)  # In place of noise, this rounds to nearest.
 _GOLDEN = np.uint32(0x9E3779B9)
 _MIXERS = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 
@@ -47,10 +48,9 @@ def draw(like: jax.Array, key: jax.Array, leaf: Any, array: Any = _MIXERS[0]) ->
     return (x ^ (x >> np.uint32(15))) * array
 
 
-def shifted(bits: jax.Array, noise: jax.Array | None, dropped: int) -> jax.Array:
-    """A float's bits, such that cutting off the lowest rounds it: without bias, or to nearest."""
-    half = np.uint32(2**dropped // 2)
-    return bits + (half if noise is None else noise >> np.uint32(32 - dropped))
+def shifted(bits: jax.Array, noise: Any, dropped: int) -> jax.Array:
+    """A float's bits, such that cutting off the lowest rounds it without bias."""
+    return bits + (noise >> np.uint32(32 - dropped))
 
 
 @jax.custom_jvp

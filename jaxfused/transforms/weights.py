@@ -15,7 +15,7 @@ import optax
 from jax import lax
 from jax.tree_util import KeyPath, keystr
 
-from jaxfused import _trees
+from jaxfused import _elements, _trees
 from jaxfused.transforms import formats, noise, precision
 from jaxfused.transforms.formats import MasterWeightsState, StochasticRoundingState
 
@@ -48,7 +48,7 @@ def join(param: jax.Array, remainder: jax.Array) -> jax.Array:
     return lax.select(was_set, param, remainder)
 
 
-def split(weight: jax.Array, low_dtype: Any, dither: Any = None) -> tuple[jax.Array, jax.Array]:
+def split(weight: jax.Array, low_dtype: Any, dither: Any) -> tuple[jax.Array, jax.Array]:
     """The nearest bfloat16, as a float32, and the signed low bits.
 
     Ties go away from zero: under ties to even, an even value would need 65,537 remainders.
@@ -56,7 +56,8 @@ def split(weight: jax.Array, low_dtype: Any, dither: Any = None) -> tuple[jax.Ar
     bits, unkept = noise.bits_of(weight), _unkept_bits(low_dtype)
     if unkept:
         bits = noise.shifted(bits, dither, unkept)
-    high = noise.to_bfloat16(weight, noise.shifted(bits, None, 16))
+    bits = _elements.jaxfused_once(bits)
+    high = noise.to_bfloat16(weight, noise.shifted(bits, noise.NEAREST, 16))
     return high, (bits >> np.uint32(unkept)).astype(low_dtype)
 
 

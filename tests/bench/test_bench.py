@@ -87,6 +87,16 @@ def test_each_mesh_each_miss_and_muon_agree_with_optax(name, monkeypatch, capsys
     assert re.search("small +jaxfused", capsys.readouterr().out)
 
 
+def test_a_format_agrees_with_optax_and_states_its_floor_and_its_memory(monkeypatch, tmp_path):
+    case = dataclasses.replace(cases.CASES["llama-24-int8"], shapes=lambda: [(64, 128)])
+    monkeypatch.setitem(cases.CASES, "small", case)
+    bench.main(["small", *QUICK, "--json", str(tmp_path / "out.json")])
+    found = json.loads((tmp_path / "out.json").read_text())["cases"]["small"]
+    assert found["floor_bytes"] / 8192 == pytest.approx(14.125, abs=0.01)
+    stored = [found["bytes_a_parameter"][name]["stored"] for name in ("optax", "jaxfused")]
+    assert stored == pytest.approx([12, 5.0625], abs=0.01)
+
+
 def test_moves_are_counted_by_size_kind_and_dtype():
     hlo = """
         %a = f32[3,3,8,4]{3,2,1,0} copy(%p)

@@ -1,44 +1,22 @@
 """A run that is saved and resumed: with each checkpoint library, under optax, on another mesh."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
+from tests.support.checkpoints import with_equinox, with_flax, with_orbax
 from tests.support.optimizers import matrices
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 SHAPES = [(8, 24), (24,), ()]
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 5)
-
-
-def with_orbax(folder, saved, like):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "run", saved)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "run", like)
-
-
-def with_flax(folder, saved, like):
-    return placed_like(serialization.from_bytes(like, serialization.to_bytes(saved)), like)
-
-
-def with_equinox(folder, saved, like):
-    eqx.tree_serialise_leaves(folder / "run.eqx", saved)
-    return placed_like(eqx.tree_deserialise_leaves(folder / "run.eqx", like), like)
-
-
-def placed_like(tree, like):
-    return jax.device_put(tree, jax.tree.map(lambda x: x.sharding, like))
 
 
 FORMATS = pytest.mark.parametrize("save_and_restore", [with_orbax, with_flax, with_equinox])

@@ -72,7 +72,7 @@ def operands(dtype):
     ]
 
 
-DTYPES = sorted(dtype.name for dtype in ops.STORABLE)
+DTYPES = sorted(dtype.name for dtype in ops.NUMBERS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

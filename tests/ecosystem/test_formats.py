@@ -1,0 +1,77 @@
+"""The storage formats in Flax and Equinox, and through checkpoints."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxfused
+from tests.support import references as ref
+from tests.support.backends import optax_step
+from tests.support.checkpoints import with_equinox, with_flax, with_orbax
+from tests.support.formats import rounded_int8, smallest
+from tests.support.meshes import line, place
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+WRAPPERS = pytest.mark.parametrize("wrap", [smallest, rounded_int8])
+X = ref.draw([(8, 64)], "bfloat16")["leaf0000"]
+
+
+def loss(model):
+    return jnp.mean((jax.vmap(model)(X) - X).astype(jnp.float32) ** 2)
+
+
+@WRAPPERS
+def test_an_nnx_model_learns_in_place(kernels, wrap):
+    model = nnx.Linear(64, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, wrap(jaxfused.adamw(0.01)), wrt=nnx.Param)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def train_step(model, optimizer):
+        value, grads = nnx.value_and_grad(loss)(model)
+        optimizer.update(model, grads)
+        return value
+
+    plan = jaxfused.explain(train_step, model, optimizer)
+    assert [x.in_place == len(x.writes) for x in plan.launches] == [True] * 2
+    losses = [train_step(model, optimizer) for _ in range(20)]
+    assert losses[-1] < losses[0] / 10 and model.kernel[...].dtype == jnp.bfloat16
+
+
+@WRAPPERS
+def test_an_equinox_model_learns_through_step_and_is_told_of_a_plain_sum(kernels, wrap):
+    model = eqx.nn.MLP(64, 64, 64, 1, dtype=jnp.bfloat16, key=jax.random.key(0))
+    tx = wrap(jaxfused.adamw(0.01))
+    state, first = tx.init(eqx.filter(model, eqx.is_array)), loss(model)
+
+    @eqx.filter_jit
+    def train_step(model, state):
+        return jaxfused.step(tx, eqx.filter_grad(loss)(model), state, model)
+
+    def plain_step(model, state):
+        updates, state = tx.update(eqx.filter_grad(loss)(model), state, model)
+        return eqx.apply_updates(model, updates), state
+
+    for _ in range(30):
+        model, state = train_step(model, state)
+    assert loss(model) < first / 10 and model.layers[0].weight.dtype == jnp.bfloat16
+    with pytest.raises(TypeError, match=r"layers\[0\].weight` had 16 bits.*widened"):
+        eqx.filter_eval_shape(lambda *carry: plain_step(*plain_step(*carry)), model, state)
+
+
+@WRAPPERS
+def test_a_run_resumes_with_the_same_bits_and_on_another_mesh(emulated, wrap, tmp_path):
+    params, gradients = ref.problem([(64, 64), (8,)], "bfloat16", steps=3)
+    tx = wrap(optax.chain(optax.trace(0.5), optax.scale(2**-4)))  # No product rounds.
+    unbroken, saved = (ref.with_optax(tx, params, gradients[:n]) for n in (3, 2))
+    sharded = place(params, line(kind=AxisType.Auto), [P("x"), P("x")])
+    step = jax.jit(optax_step(tx))
+    for restore, like in (with_flax, params), (with_equinox, params), (with_orbax, sharded):
+        carry = restore(tmp_path, saved, (like, tx.init(like)))
+        ref.assert_same_bits(step(*carry, jax.tree.map(np.asarray, gradients[2])), unbroken)

@@ -1,0 +1,225 @@
+"""`compact`, and the conversion to and from all formats."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax
+
+import jaxfused
+from jaxfused import compact, from_compact, to_compact
+from jaxfused.bench import trees
+from tests.support import references as ref
+from tests.support.backends import optax_step
+from tests.support.formats import distance, numpy_moments, rounded_int8, smallest
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def test_each_leaf_gets_the_documented_layout():
+    shapes = [(64, 96), (2, 256, 16), (512, 8), (1024, 12), (1024, 6), (4095,), (), (0, 32)]
+    params = [jnp.ones(shape, "bfloat16") for shape in shapes]
+    params += [jnp.ones(4096, dtype) for dtype in ("complex64", "int8")]
+    state = compact(jaxfused.adam(0.1)).init(params)
+    _, mu, nu = state.inner_state[0]
+    rest = ["bfloat16", *["float32"] * 3, "complex64", "int8"]
+    assert [x.dtype for x in mu] == ["int8"] * 4 + rest
+    assert [x.dtype for x in nu] == ["uint8"] * 4 + rest
+    for scales in state.scales:
+        assert [x.shape for x in scales[:4]] == [(64, 3), (2, 256, 1), (512, 1), (1024, 3)]
+        assert {x.dtype.name for x in scales[:4]} == {"uint8"} and scales[4:] == [None] * 6
+    state = compact(optax.adam(0.1), moments=jnp.bfloat16).init(params[:8])
+    assert {x.dtype.name for x in state.inner_state[0].nu} == {"bfloat16"}
+
+
+def test_llama_takes_under_5_2_bytes_a_parameter_and_one_pass_in_place():
+    params = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in trees.llama()[:10]]
+    tx = optax.chain(jaxfused.clip_by_global_norm(1.0), smallest(jaxfused.adamw(1e-3)))
+    stored = jax.tree.leaves((params, jax.eval_shape(tx.init, params)))
+    assert sum(x.size * x.dtype.itemsize for x in stored) < 5.07 * optax.tree.size(params)
+    plan = jaxfused.explain(tx, params)
+    assert plan.bytes_per_parameter == pytest.approx(14.125, abs=0.001) and not plan.not_fused
+    assert (
+        [x.in_place for x in plan.launches] == [len(x.writes) for x in plan.launches] == [0, 6, 4]
+    )
+
+
+def test_init_makes_no_float32_moment(backend):
+    params, tx = [jnp.ones((512, 1024), "bfloat16")] * 4, smallest(jaxfused.adagrad(0.1))
+    assert jax.make_jaxpr(tx.init)(params).eqns[0].primitive.name == "jit"  # Also outside one.
+    memory = jax.jit(tx.init).lower(params).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * optax.tree.size(params) / 2
+
+
+ADAM = compact(optax.scale_by_adam())
+
+
+def converted(mu, nu):
+    return to_compact(ADAM, mu, optax.ScaleByAdamState(jnp.int32(0), mu, nu))
+
+
+@given(st.integers(-15, 15), st.floats(0, 6), st.integers(0, 99))
+def test_random_moments_keep_their_relative_precision_and_no_second_one_vanishes(
+    power, spread, seed
+):
+    rng = np.random.default_rng(seed)
+    mu = np.float32(rng.normal(size=(64, 64)) * 10 ** (power + rng.uniform(-spread, 0, (64, 64))))
+    nu = np.maximum(mu**2, np.float32(2.0**-126))
+    params, state = converted(mu, nu)
+    _, got_mu, got_nu = from_compact(params, state)[1]
+    for got, codes, scales, x, reach in zip(
+        (got_mu, got_nu), state.inner_state[1:], state.scales, (mu, nu), (14, 30), strict=True
+    ):
+        np.testing.assert_array_equal(got, numpy_moments(codes, scales))
+        least = 2.0**-reach * np.abs(x).reshape(-1, 32).max(1).repeat(32).reshape(x.shape)
+        assert (np.abs(got - x) <= np.maximum(np.abs(x) / 16, least)).all()
+    assert (got_nu > 0).all() and (np.abs(got_mu) <= 1.1 * np.sqrt(got_nu)).all()
+
+
+def test_nan_infinity_and_signed_zeros_survive(backend):
+    bits = [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800000, 0xFF800000, 0, 0x80000000]
+    grads = jnp.asarray(np.array(bits, np.uint32).view(np.float32)[:, None].repeat(1024, 1))
+    keep = optax.GradientTransformation(
+        optax.scale_by_adam().init, lambda g, state, _: (g, state._replace(mu=g, nu=g * g))
+    )
+    _, mu, nu = from_compact(*backend.train(compact(keep), jnp.ones((6, 1024)), [grads]))[1]
+    np.testing.assert_array_equal((mu, nu), (grads, grads * grads))
+    assert np.signbit(mu[4:, 0]).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("moments", "error"), [("int8", 0.06), ("bfloat16", 0.005)])
+def test_adamw_stays_near_float64_over_uneven_gradients(backend, moments, error):
+    shapes = [(33, 160), (300, 16), (515, 8), (1027, 4), (1001, 5)]
+    params, gradients = ref.problem(shapes, steps=4)
+    sizes = jax.tree.map(lambda x: 10 ** jnp.clip(x, -1.5, 1.5), params)
+    gradients = [optax.tree.mul(grads, sizes) for grads in gradients]
+    tx = compact(jaxfused.adamw(0.1), moments=moments, implementation=backend.implementation)
+    new, state = backend.train(tx, params, gradients, launches=5 if moments == "int8" else 1)
+    assert not backend.copied_arrays and not backend.not_fused
+    expected, *expected_moments = ref.numpy_adamw(params, gradients, 0.1)
+    for key, start in params.items():
+        assert distance(new[key], expected[key], start) < error
+        for got, want in zip(from_compact(new, state)[1][0][1:], expected_moments, strict=True):
+            assert distance(got[key] / sizes[key], want[key] / sizes[key]) < 2 * error
+
+
+def test_the_kernels_write_the_codes_that_plain_xla_does(kernels):
+    params, gradients = ref.problem([(33, 160), (300, 16), (515, 8), (1027, 4)], "bfloat16")
+    exact = optax.chain(optax.trace(0.5), optax.scale(2**-4))  # No product rounds.
+    expected = ref.with_optax(smallest(exact, implementation="xla"), params, gradients)
+    ref.assert_same_bits(kernels.train(smallest(exact), params, gradients, launches=4), expected)
+    fresh = kernels.run(optax_step(smallest(exact)), *expected, gradients[0])
+    assert not any(launch.in_place for launch in kernels.launches)
+    plain = jax.jit(optax_step(smallest(exact, implementation="xla")))
+    ref.assert_same_bits(fresh, plain(*expected, gradients[0]))
+
+
+@pytest.mark.parametrize(("moments", "spread"), [("int8", 0.25), ("bfloat16", 0.05)])
+def test_a_slow_moment_neither_sticks_nor_drifts(backend, moments, spread):
+    tx, ones = compact(jaxfused.adam(0.1), moments=moments), jnp.ones((64, 64))
+
+    def run(state, grads, steps):
+        return lax.fori_loop(0, steps, lambda _, x: optax_step(tx)(*x, grads), (ones, state))
+
+    grown = backend.run(lambda state: run(state, ones, 3000), tx.init(ones))
+    decayed = backend.run(lambda state: run(state, 0 * ones, 1000), grown[1])
+    for carry, expected in (grown, 1 - 0.999**3000), (decayed, 0.999**1000 - 0.999**4000):
+        nu = optax.tree.get(from_compact(*carry)[1], "nu")
+        assert nu.mean() == pytest.approx(expected, rel=0.02)
+        assert nu.std() < 2 * spread * expected
+
+
+OPTIMIZERS = {
+    "adan": lambda lib: lib.adan(0.1),
+    "lion": lambda lib: lib.lion(0.1),
+    "lamb": lambda lib: lib.lamb(0.1),
+    "adagrad": lambda lib: lib.adagrad(0.1),
+    "rmsprop": lambda lib: lib.rmsprop(0.1, momentum=0.9),
+    "corrected rmsprop": lambda lib: lib.rmsprop(0.1, bias_correction=True),
+    "muon": lambda lib: getattr(lib, "contrib", lib).muon(0.1),
+    "adabelief": lambda _: optax.adabelief(0.1),
+    "injected": lambda _: optax.inject_hyperparams(optax.adamw)(0.1),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_known_state_is_compacted_and_follows_optax(kernels, name):
+    params, gradients = ref.problem([(64, 64)])
+    new, state = kernels.train(compact(OPTIMIZERS[name](jaxfused)), params, gradients)
+    expected, _ = ref.with_optax(OPTIMIZERS[name](optax), params, gradients)
+    assert distance(*jax.tree.leaves((new, expected, params))) < (0.2 if name == "lion" else 0.08)
+    wide = [x for x in jax.tree.leaves(state) if x.size == 4096 and x.dtype.itemsize > 1]
+    assert len(wide) == (name == "adan")  # Its last gradient is no moment.
+
+
+def test_updates_have_the_parameters_dtypes_or_else_the_gradients():
+    tx, params = compact(optax.adam(0.1)), [jnp.ones(4096, "bfloat16"), jnp.ones(2, "float16")]
+    for given_params in params, None:
+        updates, _ = tx.update(params, tx.init(params), given_params)
+        ref.assert_close(updates, optax.tree.scale(-0.1, params))
+        assert ref.types(updates) == ref.types(params)
+
+
+def guarded(wrap):
+    adamw = wrap(optax.adamw(optax.linear_schedule(0.01, 0.0, 9)))
+    frozen = optax.partition(
+        {0: adamw, 1: optax.set_to_zero()}, lambda x: dict.fromkeys(x, 0) | ONE
+    )
+    return jaxfused.skip_nonfinite(optax.chain(optax.clip_by_global_norm(1.0), frozen))
+
+
+ONE = {"leaf0002": 1}
+
+
+@pytest.mark.parametrize(("wrap", "error"), [(smallest, 0.05), (rounded_int8, 0.3)])
+def test_a_run_switches_to_a_format_and_back_in_the_middle(wrap, error):
+    params, gradients = ref.problem([(64, 64), (5,), (3,)], steps=6)
+    full, small = guarded(lambda tx: tx), guarded(wrap)
+    step, small_step = (jax.jit(optax_step(tx)) for tx in (full, small))
+    carry = to_compact(small, *ref.with_optax(full, params, gradients[:2]))
+    assert [x.dtype for x in carry[0].values()] == ["bfloat16", "bfloat16", "float32"]
+    assert ref.types(carry[1]) == ref.types(small.init(carry[0]))
+    for grads in gradients[2:4]:
+        carry = small_step(*carry, grads)
+    exported = from_compact(*carry)
+    ref.assert_same_bits(from_compact(*to_compact(small, *exported)), exported)
+    for grads in gradients[4:]:
+        exported = step(*exported, grads)
+    expected = ref.with_optax(full, params, gradients)
+    assert ref.types(exported) == ref.types(expected)
+    assert distance(*(x["leaf0000"] for x in (exported[0], expected[0], params))) < error
+
+
+def test_a_tree_of_dtypes_says_how_each_parameter_is_stored():
+    params, full = {"a": jnp.full(2, 0.1), "b": [jnp.full(2, 0.1)] * 2}, optax.adam(0.1)
+    dtype = {"a": "float32", "b": jnp.float16}
+    carry = to_compact(jaxfused.master_weights(full), params, full.init(params), dtype=dtype)
+    assert [x.dtype for x in jax.tree.leaves(carry[0])] == ["float32", "float16", "float16"]
+    ref.assert_same_bits(from_compact(*carry), (params, full.init(params)))
+
+
+X = {"w": jnp.ones(2)}
+STATE = optax.scale_by_adam().init(X)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: compact(ADAM, moments="int4"), ValueError, "`moments`.*'int4'"),
+        (lambda: compact(optax.sgd(0.1)).init(X), ValueError, "finds no moments"),
+        (lambda: compact(jaxfused.amsgrad(0.1)).init(X), ValueError, "ScaleByAdamState"),
+        (lambda: ADAM.update(X, STATE, X), TypeError, "to_compact"),
+        (lambda: to_compact(optax.adam(0.1), X, STATE), ValueError, "`tx` holds no"),
+        (lambda: to_compact(ADAM, X, (STATE,)), ValueError, r"`state.count` is missing"),
+        (lambda: to_compact(ADAM, {"w": jnp.ones(3)}, STATE), ValueError, r"mu\['w'\]` has shape"),
+        (lambda: to_compact(ADAM, X, STATE, dtype="int8"), ValueError, "`dtype`.*int8"),
+        (lambda: to_compact(ADAM, X, STATE, dtype={"v": "float16"}), TypeError, "`dtype`"),
+        (lambda: from_compact(ADAM.init(X), X), ValueError, r"from_compact\(params, state\)"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -75,13 +75,13 @@ def _encode(x: jax.Array, dtype: np.dtype, group: int | None, dither: Any) -> tu
 _decode = jax.jit(minifloats.decode)
 
 
-def _encoded(tree: Any, layouts: Any, dithers: Any = None) -> tuple[Any, Any]:
-    """`layouts` and `dithers` give `_encode`'s arguments by path. Other leaves stay as they are."""
-    scales: dict[KeyPath, Any] = {}
+def _encoded(tree: Any, layouts: Any, key: noise.Key | None = None) -> tuple[Any, Any]:
+    """`layouts` gives a dtype and a group by path. Other leaves stay as they are."""
+    scales, salts = dict[KeyPath, Any](), noise.salts(tree)
 
     def encode(path: KeyPath, x: Any) -> Any:
         if path in layouts:
-            x, scales[path] = _encode(x, *layouts[path], dithers and dithers[path])
+            x, scales[path] = _encode(x, *layouts[path], key and (key, salts[path]))
         return x
 
     stored = jax.tree.map_with_path(encode, tree)
@@ -133,14 +133,12 @@ def unpack(state: CompactState) -> Any:
     return _with_moments(state.inner_state, (decoded(*pair) for pair in _stored(state)))
 
 
-def pack(full: Any, like: CompactState, noise_step: jax.Array, key: Any = None) -> CompactState:
-    """An inner state in the layout of `like`. Without a key it is rounded to nearest."""
+def pack(full: Any, like: CompactState, noise_step: jax.Array, *, nearest: bool) -> CompactState:
+    """An inner state in the layout of `like`, rounded to nearest or without bias."""
     encoded = []
     for number, ((tree, _), old) in enumerate(zip(_moments(full), _stored(like), strict=True)):
-        layouts, dithers = _layouts(*old), None
-        if key is not None:
-            dithers = {p: (key, noise.salt(i), noise.salt(number)) for i, p in enumerate(layouts)}
-        encoded.append(_encoded(tree, layouts, dithers))
+        key = None if nearest else noise.key(np.uint32(_SEED + number), noise_step)
+        encoded.append(_encoded(tree, _layouts(*old), key))
     return _packed(full, encoded, noise_step)
 
 
@@ -171,8 +169,7 @@ def compact(
         formats.check_state(state, CompactState)
         grads, weights = formats.in_float32((updates, params))
         wide, full = inner.update(grads, unpack(state), weights, **extra_args)
-        key = noise.key(np.uint32(_SEED), state.noise_step)
         rounded = precision.rounded_to(wide, updates if params is None else params)
-        return rounded, pack(full, state, state.noise_step + 1, key)
+        return rounded, pack(full, state, state.noise_step + 1, nearest=False)
 
     return optax.GradientTransformationExtraArgs(init, update)

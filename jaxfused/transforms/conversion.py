@@ -114,7 +114,7 @@ def to_compact(
 
     def wrap(like: Any, full: Any) -> Any:
         if isinstance(like, CompactState):
-            return compact.pack(full, like, formats.first_step())
+            return compact.pack(full, like, formats.first_step(), nearest=True)
         if isinstance(like, MasterWeightsState):
             low = jax.tree.map_with_path(lambda path, _: pairs[path][1], like.remainders)
             like = like._replace(remainders=low)

@@ -17,9 +17,8 @@ from jaxfused import _elements
 from jaxfused.transforms.noise import bits_of, from_bits, shifted
 
 _GROUP, _SMALLEST_GROUP = 32, 4
-_DROPPED = np.uint32(20)  # Of float32's 23 bits of mantissa.
-_KEPT = np.uint32(3)
-_SIGN, _NAN = np.uint32(0x80000000), np.uint32(0x7FC00000)
+_KEPT, _DROPPED = 3, 20  # Of float32's 23 bits of mantissa.
+_SIGN = np.uint32(0x80000000)
 
 
 def group_of(shape: tuple[int, ...]) -> int | None:
@@ -36,25 +35,25 @@ def encode(
     Far below its group's largest, a signed value becomes zero. An unsigned one becomes the least
     that the group can hold, so that no update is divided by zero.
     """
-    bits, most = bits_of(x), np.uint32(127 if signed else 255)
-    magnitude = lax.min(bits & ~_SIGN, _NAN)  # Leaves room for the noise.
-    level = shifted(magnitude, noise, int(_DROPPED)) >> _DROPPED
-    highest = _elements.group_max(level, group) >> _KEPT
-    scales = lax.max(highest, most >> _KEPT) - (most >> _KEPT)
+    bits, most = bits_of(x), np.int32(127 if signed else 255)
+    level = (shifted(bits & ~_SIGN, noise, _DROPPED) >> _DROPPED).astype(jnp.int32)
+    highest = lax.shift_right_logical(_elements.group_max(level, group), np.int32(_KEPT))
+    reach = np.int32(most >> _KEPT)
+    # The noise can carry a NaN past the highest exponent.
+    scales = jnp.clip(highest, reach, 255) - reach
     least = _elements.repeat_like(scales << _KEPT, x)
-    # XLA may compute `x` twice, with other rounding, so the upper bound is not certain.
-    codes = lax.min(lax.max(level, least) - least, most)
+    codes = lax.max(lax.min(level - least, most), np.int32(0)).astype(jnp.uint32)
     if signed:
-        codes |= (bits >> np.uint32(24)) & np.uint32(0x80)
+        codes |= (bits >> 24) & 0x80
     return codes.astype(jnp.int8 if signed else jnp.uint8), scales.astype(jnp.uint8)
 
 
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 values."""
-    wide, least = codes.astype(jnp.uint32), scales.astype(jnp.uint32) << (_KEPT + _DROPPED)
-    least = _elements.repeat_like(least, codes)
+    least = _elements.repeat_like(scales.astype(jnp.uint32) << (_KEPT + _DROPPED), codes)
+    bits = codes.astype(jnp.uint32) << _DROPPED
     if codes.dtype == jnp.uint8:
-        return from_bits(least + (wide << _DROPPED))
-    magnitude = wide & np.uint32(127)
-    bits = jnp.where(magnitude == 0, magnitude, least + (magnitude << _DROPPED))
-    return from_bits(bits | (wide & _SIGN))
+        return from_bits(least + bits)
+    magnitude = np.uint32(127 << _DROPPED)
+    bits &= _SIGN | magnitude  # The widening has copied the sign to the top.
+    return from_bits(jnp.where(bits & magnitude == 0, bits, least + bits))

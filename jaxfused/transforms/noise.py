@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import KeyPath
 
-from jaxfused import _elements
+from jaxfused import _elements, _trees
+
+Key = tuple[jax.Array, jax.Array]
 
 NEAREST = np.uint32(2**31)  # In place of noise, this rounds to nearest.
 _GOLDEN = np.uint32(0x9E3779B9)
@@ -28,24 +31,26 @@ def _mix(x: Any) -> Any:
     return x ^ (x >> np.uint32(16))
 
 
-def key(seed: Any, step: jax.Array) -> jax.Array:
+def key(seed: Any, step: jax.Array) -> Key:
     """What all elements share in one step."""
-    return _mix(_mix(jnp.asarray(seed, jnp.uint32) + _GOLDEN) ^ step)
+    offset = _mix(_mix(jnp.asarray(seed, jnp.uint32) + _GOLDEN) ^ step)
+    return _mix(offset + _GOLDEN) | np.uint32(1), offset
 
 
-def salt(number: int) -> np.uint32:
-    """An odd number that sets one leaf, or one array of a leaf, apart from the others."""
-    return _mix(np.array([number], np.uint32) + _GOLDEN)[0] | np.uint32(1)
+def salts(tree: Any) -> dict[KeyPath, np.uint32]:
+    """A number for each leaf, that sets its noise apart from the others'."""
+    paths = _trees.by_path(tree)
+    return dict(zip(paths, _mix(np.arange(1, len(paths) + 1, dtype=np.uint32)), strict=True))
 
 
-def draw(like: jax.Array, key: jax.Array, leaf: Any, array: Any = _MIXERS[0]) -> jax.Array:
-    """32 bits for each element, of which the high ones are best. `leaf` and `array` are salts.
+def draw(like: jax.Array, key: Key, salt: Any) -> jax.Array:
+    """32 bits for each element, of which the high ones are best.
 
-    The key is uniform and the rest is one to one, so over steps each element's noise is uniform
-    and independent. That lets the hash be short, and a leaf's arrays share all but its last step.
+    A random odd factor and a random offset make each element's noise uniform, and any two elements'
+    independent. The scrambling before that is the same for all arrays of a leaf, so is done once.
     """
-    x = _elements.position(like) * _GOLDEN + (key + leaf)
-    return (x ^ (x >> np.uint32(15))) * array
+    x, (factor, offset) = _elements.position(like) * _GOLDEN + salt, key
+    return (x ^ (x >> np.uint32(15))) * factor + offset
 
 
 def shifted(bits: jax.Array, noise: Any, dropped: int) -> jax.Array:

@@ -67,7 +67,7 @@ def _update_to(new: jax.Array, param: jax.Array) -> jax.Array:
 
 @jax.jit
 def _update_master(
-    param: jax.Array, remainder: jax.Array, update: jax.Array, key: jax.Array, salt: Any
+    param: jax.Array, remainder: jax.Array, update: jax.Array, key: noise.Key, salt: Any
 ) -> tuple[jax.Array, jax.Array]:
     weight, param = join(param, remainder) + update.astype(jnp.float32), param.astype(jnp.float32)
     if remainder.dtype == jnp.float32:
@@ -81,7 +81,7 @@ def _update_master(
 
 
 @jax.jit
-def _update_rounded(param: jax.Array, update: jax.Array, key: jax.Array, salt: Any) -> jax.Array:
+def _update_rounded(param: jax.Array, update: jax.Array, key: noise.Key, salt: Any) -> jax.Array:
     param = param.astype(jnp.float32)
     weight = param + update.astype(jnp.float32)
     bits = noise.shifted(noise.bits_of(weight), noise.draw(weight, key, salt), 16)
@@ -131,10 +131,6 @@ def weights_of(params: Any, remainders: Mapping[KeyPath, Any]) -> Any:
     return formats.in_float32(jax.tree.map_with_path(lambda p, x: joined.get(p, x), params))
 
 
-def _salts(leaves: Mapping[KeyPath, Any]) -> dict[KeyPath, np.uint32]:
-    return {path: noise.salt(number) for number, path in enumerate(leaves)}
-
-
 def master_weights(
     inner: optax.GradientTransformationExtraArgs, bits: int
 ) -> optax.GradientTransformationExtraArgs:
@@ -163,7 +159,7 @@ def master_weights(
         _check_remainders(leaves, remainders)
         weights, grads = weights_of(params, remainders), formats.in_float32(updates)
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
-        key, salts = noise.key(np.uint32(_SEED), state.noise_step), _salts(leaves)
+        key, salts = noise.key(np.uint32(_SEED), state.noise_step), noise.salts(params)
 
         def finish(path: KeyPath, update: Any) -> Any:
             if path in leaves and not _trees.is_float0(update):
@@ -213,7 +209,7 @@ def stochastic_rounding(
         _check_not_widened("stochastic_rounding", params, marked(state))
         leaves, (grads, weights) = narrow_leaves(params), formats.in_float32((updates, params))
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
-        key, salts = noise.key(seed, state.noise_step), _salts(leaves)
+        key, salts = noise.key(seed, state.noise_step), noise.salts(params)
 
         def finish(path: KeyPath, update: Any) -> Any:
             if path in leaves and not _trees.is_float0(update):

@@ -85,7 +85,8 @@ def test_nan_infinity_and_signed_zeros_survive(backend):
     keep = optax.GradientTransformation(
         optax.scale_by_adam().init, lambda g, state, _: (g, state._replace(mu=g, nu=g * g))
     )
-    _, mu, nu = from_compact(*backend.train(compact(keep), jnp.ones((6, 1024)), [grads]))[1]
+    tx = compact(keep, implementation=backend.implementation)
+    _, mu, nu = from_compact(*backend.train(tx, jnp.ones((6, 1024)), [grads]))[1]
     np.testing.assert_array_equal((mu, nu), (grads, grads * grads))
     assert np.signbit(mu[4:, 0]).tolist() == [False, True]
 
@@ -98,7 +99,7 @@ def test_adamw_stays_near_float64_over_uneven_gradients(backend, moments, error)
     gradients = [optax.tree.mul(grads, sizes) for grads in gradients]
     tx = compact(jaxfused.adamw(0.1), moments=moments, implementation=backend.implementation)
     new, state = backend.train(tx, params, gradients, launches=5 if moments == "int8" else 1)
-    assert not backend.copied_arrays and not backend.not_fused
+    assert not backend.copied_arrays and not (backend.planned and backend.not_fused)
     expected, *expected_moments = ref.numpy_adamw(params, gradients, 0.1)
     for key, start in params.items():
         assert distance(new[key], expected[key], start) < error
@@ -119,7 +120,8 @@ def test_the_kernels_write_the_codes_that_plain_xla_does(kernels):
 
 @pytest.mark.parametrize(("moments", "spread"), [("int8", 0.25), ("bfloat16", 0.05)])
 def test_a_slow_moment_neither_sticks_nor_drifts(backend, moments, spread):
-    tx, ones = compact(jaxfused.adam(0.1), moments=moments), jnp.ones((64, 64))
+    tx = compact(jaxfused.adam(0.1), moments=moments, implementation=backend.implementation)
+    ones = jnp.ones((64, 64))
 
     def run(state, grads, steps):
         return lax.fori_loop(0, steps, lambda _, x: optax_step(tx)(*x, grads), (ones, state))

@@ -1,5 +1,7 @@
 """`master_weights` and `stochastic_rounding`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,20 +53,19 @@ def test_master_weights_follow_the_float32_run(backend, dtype, bits, error):
 
 @pytest.mark.parametrize("bits", [32, 24])
 def test_500_steps_that_bfloat16_would_lose_add_up(backend, bits):
-    tx, ones = master_weights(jaxfused.sgd(1e-3), bits=bits), jnp.ones(3, "bfloat16")
+    tx = master_weights(jaxfused.sgd(1e-3), bits=bits, implementation=backend.implementation)
+    ones = jnp.ones(3, "bfloat16")
     new, state = repeated(backend, tx, ones, ones, 500)
     np.testing.assert_allclose(new.astype("float32"), 0.5, atol=2**-9)
     np.testing.assert_allclose(from_compact(new, state)[0], 0.5, atol=5e-4)
 
 
 @pytest.mark.parametrize(
-    ("tx", "change"),
-    [
-        (master_weights(optax.sgd(1e-6), bits=24), 2e-4),
-        (stochastic_rounding(optax.sgd(1e-4)), 2e-2),
-    ],
+    ("wrap", "change"),
+    [(functools.partial(master_weights, bits=24), 2e-4), (stochastic_rounding, 2e-2)],
 )
-def test_updates_far_below_the_last_place_arrive_on_average(backend, tx, change):
+def test_updates_far_below_the_last_place_arrive_on_average(backend, wrap, change):
+    tx = wrap(optax.sgd(change / 200), implementation=backend.implementation)
     params = jnp.array([[0.75], [-0.75]], "bfloat16").repeat(20_000, 1)
     weights, _ = from_compact(*repeated(backend, tx, params, jnp.ones_like(params), 200))
     moved = np.asarray(params - weights, np.float64)
@@ -76,8 +77,8 @@ def test_updates_far_below_the_last_place_arrive_on_average(backend, tx, change)
 
 def halfway(backend, seed):
     """For three steps from the same start: which elements of two leaves were rounded up."""
-    tx, params = stochastic_rounding(optax.sgd(-1.0), seed=seed), [jnp.ones((128, 256), "bfloat16")]
-    params, ups = params * 2, []
+    tx = stochastic_rounding(optax.sgd(-1.0), seed=seed, implementation=backend.implementation)
+    params, ups = [jnp.ones((128, 256), "bfloat16")] * 2, []
     state, grads = tx.init(params), optax.tree.scale(2.0**-8, params)
     step = backend.compile(optax_step(tx), params, state, grads)
     for _ in range(3):
@@ -106,7 +107,7 @@ SPECIAL = jnp.array([0.0, -0.0, 1.0, -3e38, 1e-30, jnp.inf, -jnp.inf], "bfloat16
 
 @pytest.mark.parametrize("wrap", [master_weights, stochastic_rounding])
 def test_no_update_keeps_every_bit_and_nan_gets_through(backend, wrap):
-    tx = wrap(optax.identity())
+    tx = wrap(optax.identity(), implementation=backend.implementation)
     nans = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7FC00000, 0x7F800001], np.uint32).view(np.float32)
     params = {"still": SPECIAL, "nan": jnp.ones(4, "bfloat16"), "inf": jnp.ones(2, "bfloat16")}
     grads = {"still": jnp.full(7, -0.0), "nan": nans, "inf": jnp.array([jnp.inf, -jnp.inf])}
@@ -158,8 +159,9 @@ def test_other_leaves_pass_and_strict_promotion_works_through_step(kernels, wrap
 @pytest.mark.parametrize("wrap", [smallest, rounded_int8])
 def test_under_the_guard_a_skipped_step_keeps_every_bit_and_the_rest_are_unchanged(backend, wrap):
     params, gradients = ref.problem([(64, 64), (5,)], "bfloat16", steps=2)
-    inner = wrap(optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(1e-4)))
-    tx = jaxfused.skip_nonfinite(inner, loss_scale=4.0)
+    inner = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(1e-4))
+    inner = wrap(inner, implementation=backend.implementation)
+    tx = jaxfused.skip_nonfinite(inner, loss_scale=4.0, implementation=backend.implementation)
     scaled = [optax.tree.scale(x, g) for x, g in zip((4, jnp.nan), gradients, strict=True)]
     once, twice = (backend.train(tx, params, scaled[:n], launches=3) for n in (1, 2))
     assert all(x.in_place == len(x.writes) for x in backend.launches) and not backend.copied_arrays

@@ -36,7 +36,11 @@ def _run_block(
     written = [column in targets for column in range(len(columns_gmem))]
     spans = [program.span(i) for i in range(len(program.arrays))]
     spans += [program.span(s.register) for s in program.stores if s.overwrites is None]
-    leaf, first, count, addresses = memory.locate(columns_gmem, written, spans, block, tiling)
+    place = memory.locate(columns_gmem, written, spans, block, tiling)
+    leaf, first, count, _, addresses = place
+    if tiling.ahead:
+        sizes_bytes = [tiling.block // spans[i] * x.itemsize for i, x in enumerate(program.arrays)]
+        memory.prefetch(place, sizes_bytes, tiling)
     scalars = unpack(program, tables_gmem, leaf, len(columns_gmem[0]))
     spread = functools.partial(memory.spread, tiling=tiling)
     overrides: dict[str, ops.Function] = {

@@ -24,6 +24,7 @@ from jaxfused.pallas.tiling import ALIGNMENT_BYTES, THREADS, Tiling, first_block
 
 Address = tuple[jax.Array, jax.Array]  # low word, high word
 
+_CACHE_LINE_BYTES = 128
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _WORD = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
 _WRITTEN = plgpu.RefType()
@@ -45,6 +46,7 @@ class Block(NamedTuple):
     leaf: jax.Array
     start: jax.Array  # The index of its first element in the leaf, modulo 2^32.
     elements: jax.Array
+    following: jax.Array  # The number of the leaf's blocks after it.
     addresses: list[Address]  # Where it starts in each column of refs.
 
 
@@ -109,7 +111,7 @@ def locate(
     ref_types = [[_WRITTEN if w else _READ] * len(sizes) for w in written]
 
     @plgpu.inline_mgpu(
-        arg_types=(ref_types, _SCALAR), return_type=(*[_WORD] * 3, [(_WORD, _WORD)] * len(columns))
+        arg_types=(ref_types, _SCALAR), return_type=(*[_WORD] * 4, [(_WORD, _WORD)] * len(columns))
     )
     def lookup(_: Any, refs: Any, block_word: Any) -> Any:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
@@ -130,7 +132,7 @@ def locate(
             high = arith.shrui(low, _int(32, 64))
             addresses.append((_word(arith.trunci(i32, low)), _word(arith.trunci(i32, high))))
         start = arith.muli(arith.subi(number, first), _int(tiling.block))
-        return _word(leaf), _word(start), _word(count), addresses
+        return _word(leaf), _word(start), _word(count), _word(arith.subi(last, number)), addresses
 
     return Block(*lookup([list(column) for column in columns], block))
 
@@ -198,6 +200,24 @@ def load(address: Address, window: Window, dtype: np.dtype, span: int, tiling: T
         return _tile([read_run(run) for run in _runs(window.start, tiling)], dtype, tiling)
 
     return read(address, window)
+
+
+def prefetch(block: Block, sizes_bytes: Sequence[int], tiling: Tiling) -> None:
+    """Has the L2 cache fetch a later block of the first columns, if the leaf holds all of it."""
+    words = block.addresses[: len(sizes_bytes)], block.following
+
+    @plgpu.inline_mgpu(arg_types=_word_types(*words))
+    def ask(_: Any, addresses: Any, following: Any) -> None:
+        void, byte = ir.Type.parse("!llvm.void"), ir.IntegerType.get_signless(8)
+        mine = arith.muli(utils.thread_idx(), _int(_CACHE_LINE_BYTES))
+        with utils.when(_below(_int(tiling.ahead), following.registers.item())):
+            for address, size_bytes in zip(addresses, sizes_bytes, strict=True):
+                with utils.when(_below(mine, _int(size_bytes))):
+                    index = arith.addi(mine, _int(tiling.ahead * size_bytes))
+                    line, text = [_pointer(address, index, byte)], "prefetch.global.L2 [$0];"
+                    llvm.inline_asm(void, line, text, "l", has_side_effects=True)
+
+    ask(*words)
 
 
 def store(address: Address, window: Window, value: jax.Array, tiling: Tiling) -> None:

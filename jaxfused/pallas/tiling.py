@@ -24,6 +24,7 @@ class Tiling:
     vector: int
     tile: int
     tiles: int
+    ahead: int = 0  # Each block has the L2 cache fetch the operands of the one this far on.
 
     @property
     def block(self) -> int:
@@ -34,14 +35,16 @@ def choose(program: Program) -> Tiling:
     """One tile a block, or more where a block ends in a reduction, to spread that cost.
 
     On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
-    tiles were mostly slower. Work on 8-bit codes is bound by its instructions, and a longer tile
-    spreads those that find the leaf.
+    tiles were mostly slower. Work on 8-bit codes takes so many instructions and registers that too
+    few loads are under way at once. Fetching ahead gains 7% there, and a longer tile 4%.
     """
     sizes = [program.dtype(r).itemsize for r in program.in_memory if program.span(r) == 1]
     narrow = max(sizes, default=4) <= 2 and program.group != 4
     if program.reductions:
         return Tiling(8, tile=1024, tiles=16) if narrow else Tiling(4, tile=1024, tiles=8)
-    return Tiling(8 if narrow else 4, tile=2048 if narrow and 1 in sizes else 1024, tiles=1)
+    if narrow and 1 in sizes:
+        return Tiling(8, tile=2048, tiles=1, ahead=256)
+    return Tiling(8 if narrow else 4, tile=1024, tiles=1)
 
 
 def max_leaves(program: Program) -> int:

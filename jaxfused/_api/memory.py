@@ -38,7 +38,7 @@ def master_weights(
     """16-bit parameters that train like float32 ones. `inner` sees float32 throughout.
 
     For a bfloat16 parameter the state keeps the low bits that it lacks: all 16, or with `bits=24`
-    8 of them, rounded without bias. A float16 parameter gets a float32 copy. Other leaves pass.
+    8 of them, rounded without bias. A float16 parameter gets a float32 copy. Wider ones pass.
 
     The updates are float32, and no later link may change them. Apply them with
     `optax.apply_updates`, or use `step`, which Equinox and strict dtype promotion need.
@@ -79,13 +79,15 @@ def compact(
     inner: optax.GradientTransformation,
     *,
     moments: DTypeLike = "int8",
+    group_size: int = 32,
     implementation: Implementation = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Stores the moments of `inner` in 8 bits, or in "bfloat16", rounded without bias.
 
-    An 8-bit code is a small float, and up to 32 neighbours along the last axis share a scale.
-    Leaves of fewer than 4,096 elements stay float32, and those whose last axis is no multiple of 4
-    take bfloat16. `inner` sees float32, and its updates are rounded to the parameters' dtypes, so
+    An 8-bit code is a small float, and up to `group_size` neighbours along the last axis share a
+    scale: 32, 16, 8 or 4. If that axis is sharded, choose one that divides a shard's length. Leaves
+    of fewer than 4,096 elements stay float32, and those whose last axis is no multiple of 4 take
+    bfloat16. `inner` sees float32, and its updates are rounded to the parameters' dtypes, so
     `master_weights` or `stochastic_rounding` goes outside.
 
     It knows the states of Adam and its variants, Adan, AdaBelief, Lion, RMSProp, Adagrad, momentum
@@ -95,7 +97,8 @@ def compact(
     >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1024  # float32 moments take 32
     8
     """
-    return _fused(compact_maths.compact(checked(inner, "inner"), moments), implementation)
+    maths = compact_maths.compact(checked(inner, "inner"), moments, group_size)
+    return _fused(maths, implementation)
 
 
 def to_compact(
@@ -120,6 +123,8 @@ def to_compact(
 def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
     """The float32 parameters and the full state, as `(params, state)`. It undoes `to_compact`.
 
-    Nothing is rounded: these are the values that the inner transformation would see next.
+    Nothing is rounded: these are the values that the inner transformation would see next. The
+    parameters are new arrays, so they outlive a step that donates `params`. Arrays of `state` that
+    need no conversion are shared.
     """
     return conversion.from_compact(params, state)

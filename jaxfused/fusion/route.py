@@ -50,8 +50,8 @@ VMAP = f"the kernels have no rule for `vmap`. {ACCEPT_IT}"
 GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
 UNPLACED = (
     "it is not known how XLA will shard some leaves, or their shards are uneven, hold partial sums "
-    "or split a group of `compact`. Give the parameters a `NamedSharding` with `jax.device_put` or "
-    "`in_shardings`. If they have one, state the gradients' with "
+    "or split a group of `compact` (see `group_size`). Give the parameters a `NamedSharding` with "
+    "`jax.device_put` or `in_shardings`. If they have one, state the gradients' with "
     "`jax.lax.with_sharding_constraint`."
 )
 SYMBOLIC = f"the kernels need static shapes. {ACCEPT_IT}"

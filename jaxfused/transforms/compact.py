@@ -1,6 +1,7 @@
 """Stores the moments of an optimizer's state in 8 or 16 bits."""
 
 import functools
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -88,11 +89,13 @@ def _encoded(tree: Any, layouts: Any, key: noise.Key | None = None) -> tuple[Any
     return stored, jax.tree.map_with_path(lambda path, _: scales.get(path), tree)
 
 
-def _first_layouts(tree: Any, signed: bool, in_8_bits: bool) -> dict[KeyPath, tuple[Any, Any]]:
+def _first_layouts(tree: Any, signed: bool, largest: int | None) -> dict[KeyPath, tuple[Any, Any]]:
+    """`largest` is the size of a full group, or None for bfloat16."""
+
     def layout(x: Any) -> tuple[np.dtype, int | None]:
-        if in_8_bits and x.size < _FEWEST_ELEMENTS:
+        if largest and x.size < _FEWEST_ELEMENTS:
             return np.dtype(np.float32), None
-        if in_8_bits and (group := minifloats.group_of(x.shape)):
+        if largest and (group := minifloats.group_of(x.shape, largest)):
             return np.dtype(np.int8 if signed else np.uint8), group
         return np.dtype(jnp.bfloat16), None
 
@@ -142,17 +145,19 @@ def pack(full: Any, like: CompactState, noise_step: jax.Array, *, nearest: bool)
     return _packed(full, encoded, noise_step)
 
 
-def _is_8_bits(moments: Any) -> bool:
+def _largest_group(moments: Any, group_size: Any) -> int | None:
     name = moments if isinstance(moments, str) else getattr(moments, "__name__", str(moments))
     if name not in ("int8", "bfloat16"):
         raise ValueError(f"`moments` must be 'int8' or 'bfloat16', but is {moments!r}.")
-    return name == "int8"
+    if not isinstance(group_size, numbers.Integral) or group_size not in minifloats.GROUP_SIZES:
+        raise ValueError(f"`group_size` must be 32, 16, 8 or 4, but is {group_size!r}.")
+    return int(group_size) if name == "int8" else None
 
 
 def compact(
-    inner: optax.GradientTransformationExtraArgs, moments: DTypeLike
+    inner: optax.GradientTransformationExtraArgs, moments: DTypeLike, group_size: int
 ) -> optax.GradientTransformationExtraArgs:
-    in_8_bits = _is_8_bits(moments)
+    largest = _largest_group(moments, group_size)
 
     def init(params: Any) -> CompactState:
         full = inner.init(formats.in_float32(params))
@@ -162,7 +167,7 @@ def compact(
                 "`compact` finds no moments in the state of `inner`. It knows those of "
                 f"{', '.join(_MOMENTS)}."
             )
-        encoded = [_encoded(x, _first_layouts(x, signed, in_8_bits)) for x, signed in found]
+        encoded = [_encoded(x, _first_layouts(x, signed, largest)) for x, signed in found]
         return _packed(full, encoded, formats.first_step())
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxfused import _trees
 from jaxfused.transforms import compact, formats, noise, precision, weights
@@ -40,7 +40,11 @@ def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
         raise ValueError(
             f"`state` has a master weight for `params{keystr(path)}`, which is missing."
         )
-    return weights.weights_of(params, remainders), _full(state)
+
+    def own(new: Any, old: Any) -> Any:
+        return jnp.copy(new) if new is old and isinstance(new, jax.Array) else new
+
+    return jax.tree.map(own, weights.weights_of(params, remainders), params), _full(state)
 
 
 def _first_state(tx: optax.GradientTransformation, params: Any, dtypes: dict[KeyPath, Any]) -> Any:
@@ -91,6 +95,17 @@ def _check_fits(state: Any, expected: Any) -> None:
             )
 
 
+def _cast(path: KeyPath, x: Any, like: Any) -> Any:
+    if precision.dtype_of(x) == like.dtype:
+        return x
+    if like.dtype.itemsize < 4 and GetAttrKey("hyperparams") in path:
+        raise ValueError(
+            f"`tx` would round `state{keystr(path)}` to {like.dtype}. Give "
+            "`optax.inject_hyperparams` `hyperparam_dtype=jnp.float32`, or put it inside."
+        )
+    return jnp.asarray(x).astype(like.dtype)
+
+
 @jax.jit(static_argnums=1)
 def _split(weight: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """A parameter and its remainder, which has this dtype."""
@@ -123,15 +138,12 @@ def to_compact(
             return like._replace(noise_step=formats.first_step(), inner_state=inner_state)
         return full
 
-    def cast(x: Any, like: Any) -> Any:
-        return x if precision.dtype_of(x) == like.dtype else jnp.asarray(x).astype(like.dtype)
-
     def narrow(path: KeyPath, x: Any) -> Any:
         if path in pairs:
             return pairs[path][0]
         return jnp.asarray(x).astype(dtypes[path]) if path in dtypes else x
 
     given = _trees.by_path(state)
-    full = jax.tree.map_with_path(lambda path, like: cast(given[path], like), expected)
+    full = jax.tree.map_with_path(lambda path, like: _cast(path, given[path], like), expected)
     wrapped = jax.tree.map(wrap, template, full, is_leaf=_is_format)
     return jax.tree.map_with_path(narrow, params), wrapped

@@ -16,15 +16,20 @@ from jax import lax
 from jaxfused import _elements
 from jaxfused.transforms.noise import bits_of, from_bits, shifted
 
-_GROUP, _SMALLEST_GROUP = 32, 4
-_KEPT, _DROPPED = 3, 20  # Of float32's 23 bits of mantissa.
+GROUP_SIZES = (32, 16, 8, 4)
+_DROPPED, _MANTISSA = 20, 23  # Bits of a float32.
 _SIGN = np.uint32(0x80000000)
 
 
-def group_of(shape: tuple[int, ...]) -> int | None:
+def group_of(shape: tuple[int, ...], largest: int) -> int | None:
     """The size of a leaf's groups, or None if its last axis divides into none."""
-    group = math.gcd(shape[-1], _GROUP)
-    return group if group >= _SMALLEST_GROUP else None
+    group = math.gcd(shape[-1], largest)
+    return group if group in GROUP_SIZES else None
+
+
+def _least(scales: jax.Array, like: jax.Array) -> jax.Array:
+    """The bits of the lowest power of two in each element's group."""
+    return _elements.repeat_like(scales.astype(jnp.uint32) << _MANTISSA, like)
 
 
 def encode(
@@ -32,17 +37,16 @@ def encode(
 ) -> tuple[jax.Array, jax.Array]:
     """The codes and the scales.
 
-    Far below its group's largest, a signed value becomes zero. An unsigned one becomes the least
-    that the group can hold, so that no update is divided by zero.
+    The lowest signed codes run evenly down to zero, so that a small first moment is still right on
+    average. An unsigned value is raised to its group's least, so that no update is divided by zero.
     """
-    bits, most = bits_of(x), np.int32(127 if signed else 255)
-    level = (shifted(bits & ~_SIGN, noise, _DROPPED) >> _DROPPED).astype(jnp.int32)
-    highest = lax.shift_right_logical(_elements.group_max(level, group), np.int32(_KEPT))
-    reach = np.int32(most >> _KEPT)
-    # The noise can carry a NaN past the highest exponent.
-    scales = jnp.clip(highest, reach, 255) - reach
-    least = _elements.repeat_like(scales << _KEPT, x)
-    codes = lax.max(lax.min(level - least, most), np.int32(0)).astype(jnp.uint32)
+    bits, most = bits_of(x), 127 if signed else 255
+    magnitude, reach = bits & ~_SIGN, most >> (_MANTISSA - _DROPPED)
+    highest = (_elements.group_max(magnitude, group) + (2**_DROPPED - 1)) >> _MANTISSA
+    scales = jnp.clip(highest, reach, 255) - reach  # Rounding up takes a NaN past 255.
+    least = _least(scales, x)
+    raised = lax.max(magnitude, bits_of(jnp.abs(x) * 0.5 + from_bits(least)) if signed else least)
+    codes = jnp.minimum(shifted(raised - least, noise, _DROPPED) >> _DROPPED, most)
     if signed:
         codes |= (bits >> 24) & 0x80
     return codes.astype(jnp.int8 if signed else jnp.uint8), scales.astype(jnp.uint8)
@@ -50,10 +54,9 @@ def encode(
 
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 values."""
-    least = _elements.repeat_like(scales.astype(jnp.uint32) << (_KEPT + _DROPPED), codes)
-    bits = codes.astype(jnp.uint32) << _DROPPED
+    least, bits = _least(scales, codes), codes.astype(jnp.uint32) << _DROPPED
     if codes.dtype == jnp.uint8:
         return from_bits(least + bits)
-    magnitude = np.uint32(127 << _DROPPED)
-    bits &= _SIGN | magnitude  # The widening has copied the sign to the top.
-    return from_bits(jnp.where(bits & magnitude == 0, bits, least + bits))
+    raised = from_bits(least + (bits & (127 << _DROPPED)))
+    magnitude = lax.min(raised, 2 * raised - 2 * from_bits(least))
+    return from_bits(bits_of(magnitude) | (bits & _SIGN))  # Widening has copied the sign up there.

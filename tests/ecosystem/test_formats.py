@@ -44,6 +44,36 @@ def test_an_nnx_model_learns_in_place(kernels, wrap):
     assert losses[-1] < losses[0] / 10 and model.kernel[...].dtype == jnp.bfloat16
 
 
+def test_an_nnx_model_with_narrow_shards_takes_a_smaller_group(emulated):
+    sharded = nnx.with_partitioning(nnx.initializers.ones, (None, "x"))
+    tx = jaxfused.compact(jaxfused.sgd(0.25, 0.5), group_size=16)
+    with jax.set_mesh(line(kind=AxisType.Auto)):
+        model = nnx.Linear(64, 128, use_bias=False, kernel_init=sharded, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+        @nnx.jit(donate_argnums=(0, 1))
+        def step(model, optimizer):
+            optimizer.update(model, nnx.state(model))
+
+        assert not jaxfused.explain(step, model, optimizer).not_fused
+        step(model, optimizer)
+    np.testing.assert_array_equal(model.kernel[...], 0.75)
+
+
+@WRAPPERS
+def test_the_state_takes_a_tree_of_shardings(wrap):
+    def is_empty(node):
+        return not jax.tree.leaves(node)
+
+    tx, params = wrap(optax.adam(0.1)), [jnp.ones((64, 64), "bfloat16"), jnp.ones(2)]
+    state = tx.init(params)
+    specs = optax.tree_map_params(
+        tx, lambda x, spec: x if is_empty(x) else spec, state, [P("x"), P()], is_leaf=is_empty
+    )
+    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(specs), strict=True)
+    assert {spec for x, spec in pairs if x.ndim == 2} == {P("x")}
+
+
 @WRAPPERS
 def test_an_equinox_model_learns_through_step_and_is_told_of_a_plain_sum(kernels, wrap):
     model = eqx.nn.MLP(64, 64, 64, 1, dtype=jnp.bfloat16, key=jax.random.key(0))

@@ -120,6 +120,13 @@ def test_memcheck_is_clean(memcheck):
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
 
 
+def test_memcheck_is_clean_for_groups(memcheck):
+    tests = "tests/transforms/test_compact.py::test_the_kernels_write_the_codes_that_plain_xla_does"
+    output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu")
+    assert "1 passed" in output, output[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
+
+
 @pytest.mark.usefixtures("few_tiles")
 def test_memcheck_is_clean_for_symmetric_products(memcheck):
     tests = "tests/pallas/test_symmetric.py::test_every_element_is_exact"

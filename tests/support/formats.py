@@ -18,7 +18,8 @@ def numpy_moments(codes, scales):
     scales = np.repeat(np.asarray(scales, np.float64), codes.shape[-1] // scales.shape[-1], -1)
     magnitude = codes % 128 if signed else codes
     values = 2.0 ** (scales + magnitude // 8 - 127) * (1 + magnitude % 8 / 8)
-    values[(magnitude == 0) & (signed | (scales == 0))] = 0
+    even = (magnitude < 8) & (signed | (scales == 0))
+    values = np.where(even, 2.0 ** (scales - 126) * magnitude / 8, values)
     return np.where(codes < 0, -values, values)
 
 

@@ -31,6 +31,8 @@ def test_each_leaf_gets_the_documented_layout():
     for scales in state.scales:
         assert [x.shape for x in scales[:4]] == [(64, 3), (2, 256, 1), (512, 1), (1024, 3)]
         assert {x.dtype.name for x in scales[:4]} == {"uint8"} and scales[4:] == [None] * 6
+    state = compact(optax.adam(0.1), group_size=8).init(params[:4])
+    assert [x.shape[-1] for x in state.scales[0]] == [12, 2, 1, 3]
     state = compact(optax.adam(0.1), moments=jnp.bfloat16).init(params[:8])
     assert {x.dtype.name for x in state.inner_state[0].nu} == {"bfloat16"}
 
@@ -71,12 +73,12 @@ def test_random_moments_keep_their_relative_precision_and_no_second_one_vanishes
     params, state = converted(mu, nu)
     _, got_mu, got_nu = from_compact(params, state)[1]
     for got, codes, scales, x, reach in zip(
-        (got_mu, got_nu), state.inner_state[1:], state.scales, (mu, nu), (14, 30), strict=True
+        (got_mu, got_nu), state.inner_state[1:], state.scales, (mu, nu), (17, 30), strict=True
     ):
         np.testing.assert_array_equal(got, numpy_moments(codes, scales))
         least = 2.0**-reach * np.abs(x).reshape(-1, 32).max(1).repeat(32).reshape(x.shape)
         assert (np.abs(got - x) <= np.maximum(np.abs(x) / 16, least)).all()
-    assert (got_nu > 0).all() and (np.abs(got_mu) <= 1.1 * np.sqrt(got_nu)).all()
+    assert (got_nu > 0).all() and (np.abs(got_mu) <= 2 * np.sqrt(got_nu)).all()
 
 
 def test_nan_infinity_and_signed_zeros_survive(backend):
@@ -108,7 +110,7 @@ def test_adamw_stays_near_float64_over_uneven_gradients(backend, moments, error)
 
 
 def test_the_kernels_write_the_codes_that_plain_xla_does(kernels):
-    params, gradients = ref.problem([(33, 160), (300, 16), (515, 8), (1027, 4)], "bfloat16")
+    params, gradients = ref.problem([(3301, 160), (300, 16), (515, 8), (1027, 4)], "bfloat16")
     exact = optax.chain(optax.trace(0.5), optax.scale(2**-4))  # No product rounds.
     expected = ref.with_optax(smallest(exact, implementation="xla"), params, gradients)
     ref.assert_same_bits(kernels.train(smallest(exact), params, gradients, launches=4), expected)
@@ -132,6 +134,17 @@ def test_a_slow_moment_neither_sticks_nor_drifts(backend, moments, spread):
         nu = optax.tree.get(from_compact(*carry)[1], "nu")
         assert nu.mean() == pytest.approx(expected, rel=0.02)
         assert nu.std() < 2 * spread * expected
+
+
+@pytest.mark.parametrize("ratio", [1e-3, 1e-5])
+def test_a_small_first_moment_builds_up_beside_a_large_one(backend, ratio):
+    tx = compact(optax.sgd(1.0, momentum=0.99), implementation=backend.implementation)
+    zeros = jnp.zeros((512, 32))
+    grads, step = (zeros + ratio).at[:, 0].set(1), optax_step(tx)
+    start = to_compact(tx, zeros, (optax.TraceState(zeros.at[:, 0].set(100)), optax.EmptyState()))
+    new, _ = backend.run(lambda x: lax.fori_loop(0, 200, lambda _, x: step(*x, grads), x), start)
+    expected = -ratio * np.sum((1 - 0.99 ** np.arange(1, 201)) / 0.01)
+    assert new[:, 1:].mean() == pytest.approx(expected, rel=0.03)
 
 
 OPTIMIZERS = {
@@ -203,7 +216,18 @@ def test_a_tree_of_dtypes_says_how_each_parameter_is_stored():
     ref.assert_same_bits(from_compact(*carry), (params, full.init(params)))
 
 
+def test_exported_weights_outlive_a_donating_step():
+    params = [jnp.ones(2, dtype) for dtype in ("bfloat16", "float16", "float32", "int32")]
+    tx = jaxfused.master_weights(optax.sgd(0.1))
+    state = tx.init(params)
+    weights, _ = from_compact(params, state)
+    for x in jax.tree.leaves((params, state)):
+        x.delete()
+    assert [x.tolist() for x in weights] == [[1, 1]] * 4
+
+
 X = {"w": jnp.ones(2)}
+INJECTED = optax.inject_hyperparams(lambda b2, wrap: wrap(optax.adam(0.1, b2=b2)), "wrap")
 STATE = optax.scale_by_adam().init(X)
 
 
@@ -211,6 +235,12 @@ STATE = optax.scale_by_adam().init(X)
     ("call", "error", "message"),
     [
         (lambda: compact(ADAM, moments="int4"), ValueError, "`moments`.*'int4'"),
+        (lambda: compact(ADAM, group_size=64), ValueError, "`group_size`.*64"),
+        (
+            lambda: to_compact(INJECTED(0.999, smallest), X, INJECTED(0.999, lambda x: x).init(X)),
+            ValueError,
+            r"round `state.hyperparams\['b2'\]` to bfloat16.*hyperparam_dtype",
+        ),
         (lambda: compact(optax.sgd(0.1)).init(X), ValueError, "finds no moments"),
         (lambda: compact(jaxfused.amsgrad(0.1)).init(X), ValueError, "ScaleByAdamState"),
         (lambda: ADAM.update(X, STATE, X), TypeError, "to_compact"),

@@ -249,6 +249,9 @@ def test_bad_input_is_named(call, error, message):
         optax.chain(master_weights(optax.scale_by_adam()), optax.scale(-0.1)),
         optax.named_chain(("a", stochastic_rounding(SGD)), ("b", optax.scale(2))),
         optax.chain(jaxfused.skip_nonfinite(master_weights(SGD)), optax.ema(0.9)),
+        optax.chain(optax.partition({0: master_weights(SGD)}, {"w": 0}), optax.scale(2)),
+        optax.named_chain(("a", optax.masked(stochastic_rounding(SGD), True)), ("b", SGD)),
+        optax.chain(master_weights(SGD), optax.masked(SGD, True)),
     ],
 )
 def test_a_wrong_order_is_refused(tx):

@@ -9,7 +9,9 @@ READY := $(VENV)/.ready-$(CUDA)$(JAX)
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-routes test-optax lint check bench
+.PHONY: setup demo test test-routes test-optax lint check bench
+
+setup: $(READY)
 
 demo: $(READY)
 	$(VENV)/bin/python examples/train_gpt.py $(ARGS)

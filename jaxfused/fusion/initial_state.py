@@ -1,5 +1,6 @@
 """Makes new state where its parameters are, and without intermediate arrays."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,14 @@ def sharded_as(state: Any, params: Any) -> Any:
     return jax.tree.map_with_path(tie, state)
 
 
+def _in_their_mesh(arrays: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    """With no mesh in context, `zeros_like` under `jit` drops an explicit sharding."""
+    meshes = {jax.typeof(x).sharding.mesh for x in arrays if any(jax.typeof(x).sharding.spec)}
+    if len(meshes) == 1 and jax.sharding.get_abstract_mesh().empty:
+        return jax.sharding.use_abstract_mesh(*meshes)
+    return contextlib.nullcontext()
+
+
 def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`init` under `jit`, so that only its results reach memory."""
 
@@ -77,7 +86,8 @@ def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
         def run(arrays: list[Any]) -> list[Any]:
             given = jax.tree.map(_as_array, skeleton.fill(arrays))
-            state, state_skeleton = _trees.split(init(given))
+            with _in_their_mesh(arrays):
+                state, state_skeleton = _trees.split(init(given))
             results.append(state_skeleton)
             return state
 

@@ -71,8 +71,8 @@ def norm_of_1024_leaves(backend, leaf, launches):
     return backend.run(norm, [jnp.array(leaf, "bfloat16")] * 1024, launches=launches)
 
 
-def test_the_norm_of_1024_bfloat16_leaves_is_summed_in_float32(backend):
-    ref.assert_same_bits(norm_of_1024_leaves(backend, [1], launches=0), np.float32(32))
+def test_the_norm_of_1024_bfloat16_leaves_is_summed_in_float32(kernels):
+    ref.assert_same_bits(norm_of_1024_leaves(kernels, [1], launches=0), np.float32(32))
 
 
 def test_a_launch_sums_1024_bfloat16_leaves_in_float32(kernels):

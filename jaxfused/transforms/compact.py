@@ -66,8 +66,10 @@ def _encode(x: jax.Array, dtype: np.dtype, group: int | None, dither: Any) -> tu
     if group is None and dtype != jnp.bfloat16:
         return x.astype(dtype), None
     x = x.astype(jnp.float32)
-    # The barrier keeps XLA from encoding a first state as it compiles, which takes minutes.
-    drawn = lax.optimization_barrier(noise.NEAREST) if dither is None else noise.draw(x, *dither)
+    if dither is None:
+        # The barrier keeps XLA from encoding a first state as it compiles, which takes minutes.
+        x = noise.from_bits(noise.bits_of(x) | lax.optimization_barrier(np.uint32(0)))
+    drawn = noise.NEAREST if dither is None else noise.draw(x, *dither)
     if group is not None:
         return minifloats.encode(x, drawn, group, signed=dtype == jnp.int8)
     return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None

@@ -49,11 +49,12 @@ def test_llama_takes_under_5_2_bytes_a_parameter_and_one_pass_in_place():
     )
 
 
-def test_init_makes_no_float32_moment(backend):
+def test_init_makes_no_float32_moment(kernels):
     params, tx = [jnp.ones((512, 1024), "bfloat16")] * 4, smallest(jaxfused.adagrad(0.1))
     assert jax.make_jaxpr(tx.init)(params).eqns[0].primitive.name == "jit"  # Also outside one.
-    memory = jax.jit(tx.init).lower(params).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 4 * optax.tree.size(params) / 2
+    compiled = jax.jit(tx.init).lower(params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * optax.tree.size(params) / 2
+    assert " reduce(" in compiled.as_text()  # Otherwise XLA took the maxima as it compiled.
 
 
 ADAM = compact(optax.scale_by_adam())

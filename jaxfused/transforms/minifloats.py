@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxfused import _elements
 from jaxfused.transforms.noise import bits_of, from_bits, shifted
@@ -33,7 +34,7 @@ def _least(scales: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def encode(
-    x: jax.Array, noise: jax.Array, group: int, *, signed: bool
+    x: jax.Array, noise: ArrayLike, group: int, *, signed: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The codes and the scales.
 

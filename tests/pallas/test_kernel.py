@@ -109,7 +109,7 @@ def memcheck(request):
         # The other allocators hand out parts of larger blocks, in which memcheck sees no overrun.
         environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
         options = {"env": environment, "cwd": request.config.rootpath, "text": True}
-        return subprocess.run([*command, *args], capture_output=True, **options).stdout
+        return subprocess.run([*command, *args], capture_output=True, timeout=300, **options).stdout
 
     return run
 

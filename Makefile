@@ -8,6 +8,7 @@ EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 READY := $(VENV)/.ready-$(CUDA)$(JAX)
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
+ROUTES ?= tests/fusion tests/pallas
 
 .PHONY: setup demo test test-routes test-optax lint check bench
 
@@ -21,7 +22,7 @@ test: $(READY)
 
 # What depends on JAX's internals. For one version: make test-routes JAX=0.12 VENV=.venv-0.12
 test-routes: $(READY)
-	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) tests/fusion tests/pallas -k 'not random' $(ARGS)
+	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) $(ROUTES) -k 'not random' $(ARGS)
 
 test-optax: $(READY)
 	$(VENV)/bin/python -m tests.optax_suite $(PYTEST_FLAGS) $(ARGS)

@@ -37,10 +37,9 @@ def _run_block(
     spans = [program.span(i) for i in range(len(program.arrays))]
     spans += [program.span(s.register) for s in program.stores if s.overwrites is None]
     place = memory.locate(columns_gmem, written, spans, block, tiling)
-    leaf, first, count, _, addresses = place
+    leaf, first, count, addresses = place.leaf, place.start, place.elements, place.addresses
     if tiling.ahead:
-        sizes_bytes = [tiling.block // spans[i] * x.itemsize for i, x in enumerate(program.arrays)]
-        memory.prefetch(place, sizes_bytes, tiling)
+        memory.prefetch(place, len(program.arrays), tiling)
     scalars = unpack(program, tables_gmem, leaf, len(columns_gmem[0]))
     spread = functools.partial(memory.spread, tiling=tiling)
     overrides: dict[str, ops.Function] = {

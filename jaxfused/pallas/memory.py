@@ -48,6 +48,7 @@ class Block(NamedTuple):
     elements: jax.Array
     following: jax.Array  # The number of the leaf's blocks after it.
     addresses: list[Address]  # Where it starts in each column of refs.
+    strides_bytes: list[int]  # From one block to the next, in each column.
 
 
 def layout(tiling: Tiling) -> Any:
@@ -134,7 +135,8 @@ def locate(
         start = arith.muli(arith.subi(number, first), _int(tiling.block))
         return _word(leaf), _word(start), _word(count), _word(arith.subi(last, number)), addresses
 
-    return Block(*lookup([list(column) for column in columns], block))
+    leaf, start, count, following, addresses = lookup([list(column) for column in columns], block)
+    return Block(leaf, start, count, following, addresses, strides_bytes)
 
 
 def _runs(start: Any, tiling: Tiling) -> list[ir.Value]:
@@ -202,9 +204,9 @@ def load(address: Address, window: Window, dtype: np.dtype, span: int, tiling: T
     return read(address, window)
 
 
-def prefetch(block: Block, sizes_bytes: Sequence[int], tiling: Tiling) -> None:
+def prefetch(block: Block, columns: int, tiling: Tiling) -> None:
     """Has the L2 cache fetch a later block of the first columns, if the leaf holds all of it."""
-    words = block.addresses[: len(sizes_bytes)], block.following
+    words, sizes_bytes = (block.addresses[:columns], block.following), block.strides_bytes[:columns]
 
     @plgpu.inline_mgpu(arg_types=_word_types(*words))
     def ask(_: Any, addresses: Any, following: Any) -> None:

@@ -79,7 +79,7 @@ def test_random_moments_keep_their_relative_precision_and_no_second_one_vanishes
         np.testing.assert_array_equal(got, numpy_moments(codes, scales))
         least = 2.0**-reach * np.abs(x).reshape(-1, 32).max(1).repeat(32).reshape(x.shape)
         assert (np.abs(got - x) <= np.maximum(np.abs(x) / 16, least)).all()
-    assert (got_nu > 0).all() and (np.abs(got_mu) <= 2 * np.sqrt(got_nu)).all()
+    assert (got_nu > 0).all() and (np.abs(got_mu) <= 1.2 * np.sqrt(got_nu)).all()
 
 
 def test_nan_infinity_and_signed_zeros_survive(backend):

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 
 from jaxfused.fusion import grouping
 from jaxfused.fusion.graph import Graph, Kind, Node, Value, is_apart, live
@@ -19,6 +19,7 @@ REDUCTIONS = {
     "reduce_or": "or",
 }
 _FOLDS = {"add": "add", "max": "max", "min": "min", "and": "min", "or": "max"}
+_COMPLEX = frozenset(map(np.dtype, (np.complex64, np.complex128)))
 
 _NO_SUCH_OPERATION = "not one of the kernels' elementwise operations or whole-leaf reductions"
 _REASONS = {
@@ -66,9 +67,7 @@ def _complex_work(nodes: Sequence[Node]) -> dict[Node, Any]:
     found: dict[Any, Any] = {}
     for node in nodes:
         origins = [
-            v.dtype if jnp.issubdtype(v.dtype, jnp.complexfloating) else found.get(v.node)
-            for v in node.inputs
-            if v.is_array
+            v.dtype if v.dtype in _COMPLEX else found.get(v.node) for v in node.inputs if v.is_array
         ]
         if origins and all(dtype is not None for dtype in origins):
             found[node] = origins[0]

@@ -43,18 +43,16 @@ class Value:
     constant: Any = None
     sharding: jax.sharding.NamedSharding | None = None  # As the kernels take it, on a mesh.
     order: tuple[int, ...] | None = None  # See `axis_orders`.
+    size: int = dataclasses.field(init=False)
+    is_array: bool = dataclasses.field(init=False)
 
-    @property
-    def size(self) -> int:
-        return getattr(self.aval, "size", 0)
+    def __post_init__(self) -> None:  # Not properties, since planning reads them all the time.
+        self.size = getattr(self.aval, "size", 0)
+        self.is_array = self.size > 1
 
     @property
     def dtype(self) -> np.dtype:
         return self.aval.dtype
-
-    @property
-    def is_array(self) -> bool:
-        return self.size > 1
 
     @property
     def is_mapped(self) -> bool:
@@ -67,10 +65,10 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     kind: Kind = Kind.XLA
+    name: str = dataclasses.field(init=False)
 
-    @property
-    def name(self) -> str:
-        return name_of(self.eqn)
+    def __post_init__(self) -> None:
+        self.name = name_of(self.eqn)
 
     @property
     def arrays(self) -> list[Value]:

@@ -1,8 +1,9 @@
 """The Pallas executor: one Mosaic GPU kernel over many leaves, with one copy of the maths."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxfused.pallas import memory, ops
+from jaxfused.pallas import buffers, memory, ops
 from jaxfused.pallas.scalars import pack, unpack
 from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
@@ -23,24 +24,20 @@ _PARAMS = plgpu.CompilerParams(
 )
 
 
+def _columns(program: Program) -> list[int]:
+    """The register of each buffer of a leaf: the arrays, then the stores that overwrite none."""
+    fresh = (store.register for store in program.stores if store.overwrites is None)
+    return [*range(len(program.arrays)), *fresh]
+
+
 def _run_block(
-    program: Program,
-    tiling: Tiling,
-    block: jax.Array,
-    tables_gmem: Mapping[str, Any],
-    columns_gmem: Sequence[Sequence[Any]],
+    program: Program, tiling: Tiling, place: memory.Block, scalars: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """Does one block's work and returns its reductions. Columns are the arrays, then fresh ones."""
-    fresh = iter(range(len(program.arrays), len(columns_gmem)))
+    """Does one block's work and returns its reductions."""
+    fresh = itertools.count(len(program.arrays))
     targets = [next(fresh) if s.overwrites is None else s.overwrites for s in program.stores]
-    written = [column in targets for column in range(len(columns_gmem))]
-    spans = [program.span(i) for i in range(len(program.arrays))]
-    spans += [program.span(s.register) for s in program.stores if s.overwrites is None]
-    place = memory.locate(columns_gmem, written, spans, block, tiling)
-    leaf, first, count, addresses = place.leaf, place.start, place.elements, place.addresses
-    if tiling.ahead:
-        memory.prefetch(place, len(program.arrays), tiling)
-    scalars = unpack(program, tables_gmem, leaf, len(columns_gmem[0]))
+    spans = list(map(program.span, _columns(program)))
+    first, count, addresses = place.start, place.elements, place.addresses
     spread = functools.partial(memory.spread, tiling=tiling)
     overrides: dict[str, ops.Function] = {
         primitive: functools.partial(memory.library_call, name, tiling=tiling)
@@ -83,54 +80,62 @@ def _run_block(
     return [fold.along(total) for fold, total in zip(folds, totals, strict=True)]
 
 
-def _whole(arrays: Iterable[jax.Array]) -> list[jax.Array]:
-    """Keeps XLA from making these slices of larger buffers.
+@functools.lru_cache(maxsize=256)
+def _lower(
+    program: Program,
+    tiling: Tiling,
+    sizes: tuple[int, ...],
+    tables: tuple[tuple[str, int], ...],
+    **context: Any,
+) -> buffers.Kernel:
+    """The kernel's buffers are the tables, each of `_columns` over the leaves, and the partials."""
+    blocks, leaves, registers = first_blocks(sizes, tiling)[-1], len(sizes), _columns(program)
+    starts = range(len(tables), len(tables) + leaves * len(registers), leaves)
+    columns = [range(start, start + leaves) for start in starts]
+    partials = range(starts.stop, starts.stop + len(program.partials_rows))
+    strides_bytes = [tiling.block // program.span(r) * program.dtype(r).itemsize for r in registers]
 
-    It would do so for an operand or a result even if the two are aliased. The kernel would then
-    write into the operand's buffer, and the result would be garbage.
-    """
-    return lax.optimization_barrier(list(arrays))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _launch(program: Program, tiling: Tiling, scalars: Scalars, arrays: Columns) -> Results:
-    blocks = first_blocks([x.size * program.span(0) for x in arrays[0]], tiling)[-1]
-    overwritten = [s.overwrites for s in program.stores if s.overwrites is not None]
-    refs = {i: [jax.new_ref(x) for x in _whole(arrays[i])] for i in overwritten}
-    read_only = {i: list(column) for i, column in enumerate(arrays) if i not in refs}
-    fresh_types = [
-        [jax.ShapeDtypeStruct(program.shape(r, x.shape), program.dtype(r)) for x in arrays[0]]
-        for r, overwrites in program.stores
-        if overwrites is None
-    ]
-    partials_types = [  # Few arrays, since XLA finishes each in a kernel of its own.
-        jax.ShapeDtypeStruct((len(rows), blocks), accumulator.dtype)
-        for accumulator, rows in program.partials_rows.items()
-    ]
-
-    def multi_tensor(tables_gmem: Any, read_gmem: Any, fresh_gmem: Any, partials_gmem: Any) -> None:
+    def multi_tensor(tables_gmem: Any, _: Any) -> None:
         block = lax.axis_index(_GRID_AXIS)
-        operands_gmem = [refs[i] if i in refs else read_gmem[i] for i in range(len(arrays))]
-        totals = _run_block(program, tiling, block, tables_gmem, [*operands_gmem, *fresh_gmem])
-        for ref, rows in zip(partials_gmem, program.partials_rows.values(), strict=True):
+        if not program.stores:  # Backwards, so that the next pass starts on what L2 still holds.
+            block = jnp.int32(blocks - 1) - block
+        place = memory.locate(columns, strides_bytes, partials, sizes, block, tiling)
+        if tiling.ahead:
+            memory.prefetch(place, len(program.arrays), tiling)
+        scalars = unpack(program, tables_gmem, place.leaf, leaves)
+        totals = _run_block(program, tiling, place, scalars)
+        for address, rows in zip(place.shared, program.partials_rows.values(), strict=True):
             for row, number in enumerate(rows):
-                ref[row, block] = totals[number]
+                memory.store_scalar(address, block + jnp.int32(row * blocks), totals[number])
 
-    # Not `plgpu.kernel`: on JAX 0.10 it cannot carry the refs that are written in place.
-    fresh, partials = pl.kernel(
+    kernel = pl.kernel(
         multi_tensor,
-        out_type=(fresh_types, partials_types),
+        out_type=jax.ShapeDtypeStruct((1,), jnp.int32),  # Never written. It keeps the call alive.
         mesh=plgpu.Mesh(grid=(blocks,), grid_names=(_GRID_AXIS,)),
         compiler_params=_PARAMS,
-    )(pack(program, scalars), read_only)
-    unclaimed = iter(fresh)
-    stored = [
-        next(unclaimed) if s.overwrites is None else _whole(map(jax.freeze, refs[s.overwrites]))
-        for s in program.stores
-    ]
-    return stored, partials
+    )
+    types = {dtype: jax.ShapeDtypeStruct((size,), dtype) for dtype, size in tables}
+    return buffers.lower(kernel, types, **context)
 
 
 def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
     """See `spec.Executor`."""
-    return _launch(program, choose(program), scalars, arrays)
+    tiling, tables = choose(program), pack(program, scalars)
+    sizes = tuple(x.size * program.span(0) for x in arrays[0])
+    lengths = tuple((dtype, len(table)) for dtype, table in tables.items())
+    context = {"x64": jax.enable_x64.value, "device": jax.default_device.value}
+    kernel = _lower(program, tiling, sizes, lengths, **context)
+
+    def types(register: int) -> list[jax.ShapeDtypeStruct]:
+        shapes = (program.shape(register, x.shape) for x in arrays[0])
+        return [jax.ShapeDtypeStruct(shape, program.dtype(register)) for shape in shapes]
+
+    fresh = list(map(types, _columns(program)[len(arrays) :]))
+    partials = [  # Few arrays, since XLA finishes each in a kernel of its own.
+        jax.ShapeDtypeStruct((len(rows), first_blocks(sizes, tiling)[-1]), accumulator.dtype)
+        for accumulator, rows in program.partials_rows.items()
+    ]
+    overwritten = [store.overwrites for store in program.stores if store.overwrites is not None]
+    (fresh, partials), written = kernel.call(tables, arrays, (fresh, partials), overwritten)
+    made, new = iter(fresh), dict(zip(overwritten, written, strict=True))
+    return [next(made) if i is None else new[i] for _, i in program.stores], partials

@@ -1,12 +1,11 @@
 """Address lookup, load, store and the exchange between threads, written in MLIR.
 
-Plain Pallas cannot pick a ref at run time without one copy of the kernel's body for each ref, and
+Plain Pallas cannot pick a buffer at run time without one copy of the kernel's body for each, and
 has no masked access. An address crosses between these functions as two int32 words, because JAX
 has no int64 unless x64 mode is on.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +16,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, scf, vector
+from jaxlib.mlir.dialects import arith, llvm, scf, vector
 from jaxlib.mlir.dialects import math as math_dialect
 
+from jaxfused.pallas import buffers
 from jaxfused.pallas.tiling import ALIGNMENT_BYTES, THREADS, Tiling, first_blocks, last_count
 
 Address = tuple[jax.Array, jax.Array]  # low word, high word
@@ -27,10 +27,6 @@ Address = tuple[jax.Array, jax.Array]  # low word, high word
 _CACHE_LINE_BYTES = 128
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _WORD = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
-_WRITTEN = plgpu.RefType()
-# JAX 0.12 refuses a write effect on an array operand; earlier versions cannot say "read only".
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(_WRITTEN, "write") else {}
-_READ = plgpu.RefType(**_READ_ONLY)
 
 
 class Window(NamedTuple):
@@ -47,8 +43,9 @@ class Block(NamedTuple):
     start: jax.Array  # The index of its first element in the leaf, modulo 2^32.
     elements: jax.Array
     following: jax.Array  # The number of the leaf's blocks after it.
-    addresses: list[Address]  # Where it starts in each column of refs.
-    strides_bytes: list[int]  # From one block to the next, in each column.
+    addresses: list[Address]  # Where it starts in each column of buffers.
+    shared: list[Address]  # Of the buffers that belong to no leaf.
+    strides_bytes: Sequence[int]  # From one block to the next, in each column.
 
 
 def layout(tiling: Tiling) -> Any:
@@ -79,7 +76,10 @@ def _search(
     types: Sequence[ir.Type],
     tip: Callable[[int], list[ir.Value]],
 ) -> list[ir.Value]:
-    """`tip(leaf)` of the leaf that owns the block, found by a binary tree of branches."""
+    """`tip(leaf)` of the leaf that owns the block, found by a binary tree of branches.
+
+    A search in a table made short blocks slower.
+    """
     if len(leaves) == 1:
         # With no side effect here, LLVM flattens the tree into one select for every leaf, which
         # ran 2 to 3 times slower.
@@ -95,48 +95,49 @@ def _search(
     return list(branch.results)
 
 
+def _address(value: ir.Value) -> tuple[mgpu.FragmentedArray, ...]:
+    i32 = ir.IntegerType.get_signless(32)
+    return tuple(_word(arith.trunci(i32, x)) for x in (value, arith.shrui(value, _int(32, 64))))
+
+
 def locate(
-    columns: Sequence[Sequence[Any]],
-    written: Sequence[bool],
-    spans: Sequence[int],
+    columns: Sequence[range],
+    strides_bytes: Sequence[int],
+    shared: range,
+    sizes: Sequence[int],
     block: jax.Array,
     tiling: Tiling,
 ) -> Block:
-    """`spans` says for each column of refs how many elements share one of its values."""
-    sizes = [math.prod(ref.shape) * spans[0] for ref in columns[0]]
-    firsts = first_blocks(sizes, tiling)
-    strides_bytes = [
-        tiling.block // span * column[0].dtype.itemsize
-        for column, span in zip(columns, spans, strict=True)
-    ]
-    ref_types = [[_WRITTEN if w else _READ] * len(sizes) for w in written]
+    """A column has a buffer for each leaf, and `shared` follows them. See `buffers.addresses`."""
+    firsts, pair = first_blocks(sizes, tiling), (_WORD, _WORD)
 
     @plgpu.inline_mgpu(
-        arg_types=(ref_types, _SCALAR), return_type=(*[_WORD] * 4, [(_WORD, _WORD)] * len(columns))
+        arg_types=(_SCALAR,),
+        return_type=(*[_WORD] * 4, [pair] * len(columns), [pair] * len(shared)),
     )
-    def lookup(_: Any, refs: Any, block_word: Any) -> Any:
+    def lookup(_: Any, block_word: Any) -> Any:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
-        number = block_word.registers.item()
+        number, table = block_word.registers.item(), buffers.addresses(shared.stop)
+
+        def entry(index: ir.Value | int) -> ir.Value:
+            return llvm.load(i64, utils.getelementptr(table, [index], i64))
 
         def tip(leaf: int) -> list[ir.Value]:
             facts = leaf, firsts[leaf], firsts[leaf + 1] - 1, last_count(sizes[leaf], tiling)
-            bases = (memref.extract_aligned_pointer_as_index(column[leaf]) for column in refs)
-            return [*map(_int, facts), *(arith.index_cast(i64, base) for base in bases)]
+            return list(map(_int, facts))
 
-        types = [i32] * 4 + [i64] * len(refs)
-        leaf, first, last, tail, *bases = _search(number, firsts, range(len(sizes)), types, tip)
+        leaf, first, last, tail = _search(number, firsts, range(len(sizes)), [i32] * 4, tip)
+        bases = [entry(arith.addi(leaf, _int(column.start))) for column in columns]
         count = arith.select(_below(number, last), _int(tiling.block), tail)
-        within = arith.extui(i64, arith.subi(number, first))
-        addresses = []
-        for base, stride_bytes in zip(bases, strides_bytes, strict=True):
-            low = arith.addi(base, arith.muli(within, _int(stride_bytes, 64)))
-            high = arith.shrui(low, _int(32, 64))
-            addresses.append((_word(arith.trunci(i32, low)), _word(arith.trunci(i32, high))))
-        start = arith.muli(arith.subi(number, first), _int(tiling.block))
-        return _word(leaf), _word(start), _word(count), _word(arith.subi(last, number)), addresses
+        within = arith.subi(number, first)
+        addresses = [
+            _address(arith.addi(base, arith.muli(arith.extui(i64, within), _int(stride, 64))))
+            for base, stride in zip(bases, strides_bytes, strict=True)
+        ]
+        words = leaf, arith.muli(within, _int(tiling.block)), count, arith.subi(last, number)
+        return *map(_word, words), addresses, [_address(entry(i)) for i in shared]
 
-    leaf, start, count, following, addresses = lookup([list(column) for column in columns], block)
-    return Block(leaf, start, count, following, addresses, strides_bytes)
+    return Block._make((*lookup(block), strides_bytes))
 
 
 def _runs(start: Any, tiling: Tiling) -> list[ir.Value]:
@@ -257,6 +258,18 @@ def store_groups(
                 llvm.store(vector.extract(register, [], [0]), pointer)
 
     write(address, window, value)
+
+
+def store_scalar(address: Address, index: jax.Array, value: jax.Array) -> None:
+    """Writes a value that all threads have."""
+
+    @plgpu.inline_mgpu(arg_types=_word_types(address, index, value))
+    def write(_: Any, address: Any, index: Any, value: Any) -> None:
+        with utils.when(_below(utils.thread_idx(), _int(1))):
+            pointer = _pointer(address, index.registers.item(), value.mlir_dtype)
+            llvm.store(value.registers.item(), pointer)
+
+    write(address, index, value)
 
 
 def group_max(x: jax.Array, group: int, tiling: Tiling) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxfused.pallas.spec import Program
 
 THREADS = 128  # One warpgroup.
 ALIGNMENT_BYTES = 16  # The widest access that a thread can make.
-# Each buffer's address is a kernel argument of 8 bytes. CUDA allows 32,764 bytes in all.
+# Each buffer's address takes 8 bytes of a kernel's arguments. CUDA allows 32,764 bytes in all.
 MAX_BUFFERS = 1024
 GROUPS = (4, 8, 16, 32, 64, 128)  # A group is a whole number of vectors, within one warp.
 
@@ -32,7 +32,7 @@ class Tiling:
 
 
 def choose(program: Program) -> Tiling:
-    """One tile a block, or more where a block ends in a reduction, to spread that cost.
+    """About 4 kB of each array a block, or 32 where it ends in a reduction, to spread that cost.
 
     On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
     tiles were mostly slower. Work on 8-bit codes takes so many instructions and registers that too
@@ -44,7 +44,7 @@ def choose(program: Program) -> Tiling:
         return Tiling(8, tile=1024, tiles=16) if narrow else Tiling(4, tile=1024, tiles=8)
     if narrow and 1 in sizes:
         return Tiling(8, tile=2048, tiles=1, ahead=256)
-    return Tiling(8 if narrow else 4, tile=1024, tiles=1)
+    return Tiling(8, tile=1024, tiles=2) if narrow else Tiling(4, tile=1024, tiles=1)
 
 
 def max_leaves(program: Program) -> int:

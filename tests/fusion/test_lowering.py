@@ -57,9 +57,9 @@ def test_results_go_to_the_buffers_that_jax_paired_them_with(swap, operands):
         return results[::-1] if swap else results
 
     text = lower_for_cuda(jax.jit(fn, donate_argnums=(0, 1)), jnp.ones(9), jnp.ones(9)).as_text()
-    # The kernel's results are its overwritten operands, in order; its caller returns x + y first.
-    assert "operand_index = 0" in text.partition("output_tuple_indices = [0]")[2].partition(">")[0]
-    assert re.findall(r"return %\d+#(\d), %\d+#(\d)", text)[-1] == tuple(operands)
+    # The kernel's first result is x + y, and its operands are x and y.
+    overwritten = re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d)", text)
+    assert sorted(overwritten) == list(zip("01", operands, strict=True))
 
 
 @pytest.mark.parametrize("donate", [(), (0, 1)])

@@ -36,7 +36,7 @@ def _run_case(
     case = CASES[name]
     contestants = case.enter(programs, steps)
     for contestant in contestants.values():
-        contestant.advance()  # This is the warm-up too.
+        contestant.advance(1)
     reference = contestants["optax"].outcome()
     distances = {who: _distance(c.outcome(), reference) for who, c in contestants.items()}
     del reference
@@ -95,7 +95,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--steps",
         type=_positive,
         default=100,
-        help="steps in a round (100); Muon takes a twentieth",
+        help="steps in a round (100); slow cases take a twentieth",
     )
     parser.add_argument("--rounds", type=_positive, default=5, help="timed rounds (5)")
     parser.add_argument(
@@ -112,10 +112,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args.cases = list(
         dict.fromkeys(args.cases or (CASES if jax.default_backend() == "gpu" else ["mlp"]))
     )
-    if any(name.startswith("train-") for name in args.cases) and not importlib.util.find_spec(
-        "flax"
-    ):
-        parser.error("the whole train steps need Flax: install it, or name other cases")
+    for name in args.cases:
+        if (package := CASES[name].needs) and not importlib.util.find_spec(package):
+            parser.error(f"{name} needs {package}: install it, or name other cases")
     return args
 
 

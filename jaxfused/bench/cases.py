@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxfused.bench import formats, moves, torch_peer, trees, workloads
+from jaxfused.bench import formats, moves, perceptrons, timing, torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
 
@@ -23,6 +22,7 @@ class TreeCase:
     donate: bool = True  # If not, each step is a call of its own, since a loop donates its carry.
 
     compiles_alone = False
+    needs = None  # A package.
     slowness = 1  # A round has this many times fewer steps.
 
     @property
@@ -31,15 +31,16 @@ class TreeCase:
         return 1e-3 if self.dtype == "float32" else 0.2
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
-        parameters = sum(map(math.prod, self.shapes()))
-        parameter_bytes = parameters * jnp.dtype(self.dtype).itemsize
+        parameter_bytes = sum(
+            x.size * x.dtype.itemsize for x in trees.types(self.shapes(), self.dtype)
+        )
         facts = {"leaves": len(self.shapes()), "parameter_bytes": parameter_bytes}
         if self.workload.passes is not None:
             facts["floor_bytes"] = parameter_bytes * self.workload.passes
         return facts
 
     def lower(self, steps: int) -> dict[str, Program]:
-        params = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes()]
+        params = trees.types(self.shapes(), self.dtype)
 
         def lower(step: workloads.Step) -> Program:
             args = jax.eval_shape(step.init, params), params
@@ -57,9 +58,6 @@ class TreeCase:
             contestants[name] = program.enter(
                 carry, (grads,), lambda carry: jax.tree.leaves(carry[0])
             )
-        if any(step.mode for step in self.workload.steps().values()):
-            for contestant in contestants.values():
-                contestant.advance()  # Under a mesh the second call is slow too.
         if self.donate and self.workload.torch and torch_peer.version():
             contestants["torch"] = torch_peer.enter(self.workload.torch, draw(0), grads, steps)
         return contestants
@@ -71,6 +69,63 @@ class MuonCase(TreeCase):
     tolerance = 0.1  # Two of the contestants iterate in bfloat16.
 
 
+class EagerCase(TreeCase):
+    """`update` and `apply_updates` outside `jit`."""
+
+    slowness = 20
+
+    def lower(self, steps: int) -> dict[str, Program]:
+        return {}
+
+    def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
+        params, grads = (trees.draw(self.shapes(), self.dtype, seed) for seed in (0, 1))
+        return {
+            name: timing.calling(step.run, steps, step.init(params), (grads,), lambda x: x[0])
+            for name, step in self.workload.steps().items()
+        }
+
+
+@dataclasses.dataclass
+class PerceptronCase:
+    """A whole train step in a loop. Its outcome is the loss at the fifth step."""
+
+    training: Callable[[Any], perceptrons.Training]
+    optimizer: Callable[[Any], Any] = workloads.clip_adamw
+    needs: str | None = None
+
+    slowness = 1
+    compiles_alone = True
+    tolerance = 0.02
+
+    def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
+        return {}
+
+    def lower(self, steps: int) -> dict[str, Program]:
+        self._args, programs = {}, {}
+        for name, library in workloads.LIBRARIES.items():
+            step, state, inputs = self.training(self.optimizer(library))
+            loss = jnp.zeros(inputs.shape[:-2])
+            self._args[name] = args = (state, jnp.int32(0), loss), inputs
+            programs[name] = Program(_keeping_loss(step), args, steps, loop=True, donate=True)
+        return programs
+
+    def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
+        args, self._args = self._args, {}
+        return {
+            name: programs[name].enter(carry, (inputs,), lambda carry: [carry[2]])
+            for name, (carry, inputs) in args.items()
+        }
+
+
+def _keeping_loss(step: Callable[..., Any]) -> Callable[..., Any]:
+    def run(carry: Any, inputs: jax.Array) -> Any:
+        state, count, early_loss = carry
+        state, loss = step(state, inputs)
+        return state, count + 1, jnp.where(count < 5, loss, early_loss)
+
+    return run
+
+
 @dataclasses.dataclass
 class TrainCase:
     """Forward pass, backward pass and optimizer, through Flax's `TrainState`."""
@@ -79,6 +134,7 @@ class TrainCase:
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     loop: bool = True  # If not, each step is a call of its own, as in most training scripts.
 
+    needs = "flax"
     slowness = 1
     compiles_alone = True  # XLA times matrix and convolution algorithms as it compiles.
     tolerance = 0.02  # For `early_loss`.
@@ -111,7 +167,7 @@ class TrainCase:
         }
 
 
-CASES: dict[str, TreeCase | TrainCase | formats.FormatCase] = {
+CASES: dict[str, TreeCase | PerceptronCase | TrainCase | formats.FormatCase] = {
     "gpt2": TreeCase(trees.gpt2),
     "resnet50": TreeCase(trees.resnet50),
     "lora": TreeCase(trees.lora),
@@ -121,7 +177,12 @@ CASES: dict[str, TreeCase | TrainCase | formats.FormatCase] = {
     "gpt2-no-clip": TreeCase(trees.gpt2, workloads.ADAMW),
     "gpt2-bfloat16-no-clip": TreeCase(trees.gpt2, workloads.ADAMW, dtype="bfloat16"),
     "one-leaf-no-clip": TreeCase(trees.one_leaf, workloads.ADAMW),
+    "gpt2-stacked": TreeCase(trees.gpt2_stacked),
+    "gpt2-mixed": TreeCase(trees.gpt2, dtype="mixed"),
+    "gpt2-not-donated": TreeCase(trees.gpt2, donate=False),
+    "gpt2-eager": EagerCase(trees.gpt2),
     "mlp": TreeCase(trees.mlp),
+    "mlp-eager": EagerCase(trees.mlp),
     **{f"gpt2-{name}": TreeCase(trees.gpt2, workload) for name, workload in workloads.MORE.items()},
     **{
         f"mesh-{name}": TreeCase(trees.gpt2, workload)
@@ -133,6 +194,11 @@ CASES: dict[str, TreeCase | TrainCase | formats.FormatCase] = {
     },
     "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
     "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
+    "train-mlp": PerceptronCase(perceptrons.plain),
+    "train-mlp-sgd": PerceptronCase(perceptrons.plain, workloads.plain_sgd),
+    "train-mlp-seeds": PerceptronCase(perceptrons.seeds),
+    "train-nnx": PerceptronCase(perceptrons.nnx, needs="flax"),
+    "train-equinox": PerceptronCase(perceptrons.equinox, needs="equinox"),
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),

@@ -45,7 +45,7 @@ class _Entry:
 
     def types(self) -> tuple[Any, Any]:
         """Of parameters and state, and of the gradients."""
-        params = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
+        params = trees.types(self.shapes, self.dtype)
         return jax.eval_shape(self.step.init, params), params
 
     def enter(self, program: Program) -> Contestant:
@@ -57,7 +57,7 @@ def _peak_bytes(entry: _Entry) -> int:
     """The most device memory in use, through `init` and two steps, less the gradients."""
     program = Program(entry.step.run, entry.types(), 2, loop=False, donate=True)
     program.compile()
-    entry.enter(program).advance()
+    entry.enter(program).advance(1)
     return jax.devices()[0].memory_stats()["peak_bytes_in_use"] - _bytes(entry.types()[1])
 
 
@@ -76,6 +76,7 @@ class FormatCase:
     format: str
 
     compiles_alone = False
+    needs = None
     slowness = 1
     tolerance = 0.1  # The formats round at random.
 

@@ -1,6 +1,7 @@
 """Compiles contestants, and times them in turn."""
 
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -12,16 +13,38 @@ from jax import lax
 
 from jaxfused.bench import meshes
 
+# The host spends milliseconds on a call with hundreds of buffers. Short calls are therefore made
+# several times in a row, so that it prepares one while the device runs another.
+_ROUND_S, _MOST_REPEATS = 0.3, 10
+
 
 @dataclasses.dataclass
 class Contestant:
-    """`advance` runs `steps` steps and waits for them. `outcome` is checked against optax's."""
+    """`advance(n)` runs n times `steps` steps and waits. `outcome` is checked against optax's."""
 
-    advance: Callable[[], None]
+    advance: Callable[[int], None]
     outcome: Callable[[], list[jax.Array]]
     compile_s: float | None = None
     temporary_bytes: int | None = None
     kernels: int | None = None
+
+
+def calling(
+    step: Callable[..., Any],
+    calls: int,
+    carry: Any,
+    constants: Any,
+    outcome: Callable[[Any], list[jax.Array]],
+) -> Contestant:
+    """A contestant whose steps take this many calls of `carry = step(carry, *constants)`."""
+
+    def advance(repeats: int) -> None:
+        nonlocal carry
+        for _ in range(repeats * calls):
+            carry = step(carry, *constants)
+        jax.block_until_ready(carry)
+
+    return Contestant(advance, lambda: outcome(carry))
 
 
 class Program:
@@ -66,21 +89,19 @@ class Program:
         self, carry: Any, constants: Any, outcome: Callable[[Any], list[jax.Array]]
     ) -> Contestant:
         carry, constants = meshes.place((carry, constants), self._mode)
-
-        def advance() -> None:
-            nonlocal carry
-            for _ in range(self._calls):
-                carry = self._compiled(carry, *constants)
-            jax.block_until_ready(carry)
-
         memory = self._compiled.memory_analysis()
-        return Contestant(
-            advance,
-            lambda: outcome(carry),
-            self._compile_s,
-            None if memory is None else memory.temp_size_in_bytes,
-            self.text().count('custom_call_target="mosaic_gpu'),
+        return dataclasses.replace(
+            calling(self._compiled, self._calls, carry, constants, outcome),
+            compile_s=self._compile_s,
+            temporary_bytes=None if memory is None else memory.temp_size_in_bytes,
+            kernels=self.text().count('custom_call_target="mosaic_gpu'),
         )
+
+
+def _seconds(contestant: Contestant, repeats: int) -> float:
+    started = time.perf_counter()
+    contestant.advance(repeats)
+    return time.perf_counter() - started
 
 
 def race(
@@ -88,11 +109,13 @@ def race(
 ) -> dict[str, dict[str, Any]]:
     """Wall time a step. The contestants take turns, so that a drifting clock touches all alike."""
     times_ms: dict[str, list[float]] = {name: [] for name in contestants}
+    repeats = {
+        name: min(_MOST_REPEATS, math.ceil(_ROUND_S / _seconds(contestant, 1)))
+        for name, contestant in contestants.items()
+    }
     for _ in range(rounds):
         for name, contestant in contestants.items():
-            started = time.perf_counter()
-            contestant.advance()
-            times_ms[name].append((time.perf_counter() - started) * 1e3 / steps)
+            times_ms[name].append(_seconds(contestant, repeats[name]) * 1e3 / steps / repeats[name])
     return {
         name: {
             "median_ms": statistics.median(times),
@@ -113,5 +136,4 @@ def bandwidth_bytes_per_s(steps: int, rounds: int) -> float:
     program = Program(lambda x: jnp.float32(0.5) - x, (x,), steps, loop=True, donate=True)
     program.compile()
     contestant = program.enter(x, (), list)
-    contestant.advance()
     return moved_bytes / race({"pass": contestant}, steps, rounds)["pass"]["median_ms"] * 1e3

@@ -48,9 +48,9 @@ def enter(
     with torch.cuda.graph(graph):
         step()
 
-    def advance() -> None:
+    def advance(repeats: int) -> None:
         nonlocal done
-        for _ in range(steps - done):
+        for _ in range(repeats * steps - done):
             graph.replay()
         done = 0
         torch.cuda.synchronize()

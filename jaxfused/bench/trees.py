@@ -19,9 +19,16 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return (0.002 * jax.random.normal(key(seed), shape)).astype(dtype)
 
 
+def types(shapes: Sequence[tuple[int, ...]], dtype: str) -> list[jax.ShapeDtypeStruct]:
+    """The dtype "mixed" is bfloat16 for matrices and float32 for vectors."""
+    vector, matrix = ("float32", "bfloat16") if dtype == "mixed" else (dtype, dtype)
+    return [jax.ShapeDtypeStruct(shape, matrix if shape[1:] else vector) for shape in shapes]
+
+
 def draw(shapes: Sequence[tuple[int, ...]], dtype: str, seed: int) -> list[jax.Array]:
     """Seeds 0 and 1 give independent trees."""
-    return [_normal(2 * i + seed, shape, dtype) for i, shape in enumerate(shapes)]
+    leaves = enumerate(types(shapes, dtype))
+    return [_normal(2 * i + seed, x.shape, x.dtype.name) for i, x in leaves]
 
 
 def gpt2() -> Shapes:
@@ -34,6 +41,12 @@ def gpt2() -> Shapes:
 
     layer = norm + dense(1, 3) + dense(1, 1) + norm + dense(1, 4) + dense(4, 1)
     return [(50257, width), (1024, width), *layer * 12, *norm]
+
+
+def gpt2_stacked() -> Shapes:
+    """The same in 16 leaves, with the layers stacked as for `scan`."""
+    shapes = gpt2()
+    return [*shapes[:2], *((12, *shape) for shape in shapes[2:14]), *shapes[-2:]]
 
 
 def resnet50() -> Shapes:
@@ -81,6 +94,11 @@ def lora() -> Shapes:
     """Adapters of rank 16 on every projection of Llama 3 8B: 41.9M parameters in 448 leaves."""
     matrices = _projections(4096, 1024, 14336) * 32
     return [shape for rows, columns in matrices for shape in ((rows, 16), (16, columns))]
+
+
+def adapters(count: int) -> Shapes:
+    """Leaves of 61 shapes in turn. That is a prime, so that launches seldom share a kernel."""
+    return [(64 * (1 + i % 61), 16) for i in range(count)]
 
 
 def one_leaf() -> Shapes:

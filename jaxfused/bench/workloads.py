@@ -59,6 +59,10 @@ def clip_adamw(
     return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
 
 
+def plain_sgd(library: Any) -> optax.GradientTransformation:
+    return library.sgd(_SGD_RATE)
+
+
 def momentum_sgd(library: Any) -> optax.GradientTransformation:
     return library.sgd(_SGD_RATE, 0.9)
 
@@ -137,6 +141,18 @@ def _missed(wrap: Callable[[Any], Any]) -> Callable[[], dict[str, Step]]:
     return _from_each_library(lambda library: wrap(clip_adamw(library)))
 
 
+def _logged_updates() -> dict[str, Step]:
+    def logging(tx: Any) -> Step:
+        def run(carry: Any, grads: Any) -> Any:
+            params, state, _ = carry
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state, optax.tree.norm(updates)
+
+        return Step(lambda params: (params, tx.init(params), jnp.zeros(())), run)
+
+    return {name: logging(clip_adamw(library)) for name, library in LIBRARIES.items()}
+
+
 def _lookahead() -> dict[str, Step]:
     def synced(step: Step) -> Step:
         def init(params: Any) -> Any:
@@ -155,7 +171,7 @@ _TORCH_SGD = {"lr": _SGD_RATE, "fused": True}
 ADAMW = Workload(_named("adamw", _RATE, weight_decay=_WEIGHT_DECAY), 7, Peer("AdamW", _TORCH_ADAMW))
 CLIP_ADAMW = Workload(_from_each_library(clip_adamw), 8, Peer("AdamW", _TORCH_ADAMW, _MAX_NORM))
 MORE = {
-    "sgd": Workload(_named("sgd", _SGD_RATE), 3, Peer("SGD", _TORCH_SGD)),
+    "sgd": Workload(_from_each_library(plain_sgd), 3, Peer("SGD", _TORCH_SGD)),
     "momentum": Workload(
         _from_each_library(momentum_sgd), 5, Peer("SGD", _TORCH_SGD | {"momentum": 0.9})
     ),
@@ -188,5 +204,6 @@ MISSED = {
     "ema": Workload(_missed(lambda tx: optax.chain(tx, optax.ema(0.9))), None),
     "apply-if-finite": Workload(_missed(lambda tx: optax.apply_if_finite(tx, 100)), None),
     "multi-steps": Workload(_missed(lambda tx: optax.MultiSteps(tx, 4)), None),
+    "logged": Workload(_logged_updates, None),
     "lookahead": Workload(_lookahead, None),
 }

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import math
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 
 import jaxfused
 from jaxfused.bench import __main__ as bench
-from jaxfused.bench import cases, models, moves, trees, workloads
+from jaxfused.bench import cases, compiling, models, moves, perceptrons, timing, trees, workloads
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -21,6 +22,7 @@ QUICK = ["--steps", "5", "--rounds", "2"]
     ("tree", "leaves", "parameters"),
     [
         (trees.gpt2, 148, 124_439_808),
+        (trees.gpt2_stacked, 16, 124_439_808),
         (trees.resnet50, 161, 25_557_032),
         (trees.lora, 448, 41_943_040),
         (trees.llama, 146, 1_235_814_400),
@@ -85,6 +87,54 @@ def test_each_mesh_each_miss_and_muon_agree_with_optax(name, monkeypatch, capsys
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])
     assert re.search("small +jaxfused", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["mlp-sgd", "mlp-seeds", "nnx", "equinox"])
+def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
+    monkeypatch.setattr(perceptrons, "DEEP", (8, 16, 8))
+    monkeypatch.setattr(perceptrons, "TINY", (8, 4))
+    monkeypatch.setattr(workloads, "_RATE", 0.01)
+    case = cases.CASES[f"train-{name}"]
+    programs = case.lower(2)
+    for program in programs.values():
+        program.compile()
+    losses = {}
+    for who, contestant in case.enter(programs, 2).items():
+        for _ in range(2):
+            contestant.advance(1)
+            losses.setdefault(who, []).append(float(contestant.outcome()[0].mean()))
+    assert losses["jaxfused"][1] < losses["jaxfused"][0]
+    assert losses["jaxfused"] == pytest.approx(losses["optax"], rel=1e-3)
+
+
+def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax(monkeypatch, tmp_path):
+    monkeypatch.setitem(cases.CASES, "mixed", cases.TreeCase(trees.mlp, dtype="mixed"))
+    bench.main(["mixed", "mlp-eager", *QUICK, "--json", str(tmp_path / "out.json")])
+    found = json.loads((tmp_path / "out.json").read_text())["cases"]
+    assert found["mixed"]["parameter_bytes"] == 2 * 10_160 + 4 * 146
+    assert found["mlp-eager"]["contestants"]["jaxfused"]["compile_s"] is None
+
+
+@pytest.mark.parametrize(("call_s", "repeats"), [(0.001, 10), (0.11, 3), (2.0, 1)])
+def test_short_calls_are_repeated_and_each_step_counts(call_s, repeats, monkeypatch):
+    made = []
+    monkeypatch.setattr(
+        timing, "time", types.SimpleNamespace(perf_counter=lambda: call_s * sum(made))
+    )
+    found = timing.race({"a": timing.Contestant(made.append, list)}, steps=50, rounds=2)
+    assert made == [1, repeats, repeats]
+    assert found["a"]["median_ms"] == pytest.approx(call_s * 1e3 / 50)
+
+
+def test_compile_times_are_written_by_stage(monkeypatch, tmp_path):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # It would slow the other tests.
+    compiling.main(["--tree", "--leaves", "2", "--json", str(tmp_path / "out.json")])
+    found = json.loads((tmp_path / "out.json").read_text())["seconds"]
+    assert {name: list(x) for name, x in found.items()} == {
+        "mlp": ["optax", "jaxfused"],
+        "2 leaves": ["jaxfused"],
+    }
+    assert all(found["2 leaves"]["jaxfused"][x] > 0 for x in ("trace", "lower", "compile"))
 
 
 def test_a_format_agrees_with_optax_and_states_its_floor_and_its_memory(monkeypatch, tmp_path):

@@ -81,10 +81,6 @@ def _search(
     A search in a table made short blocks slower.
     """
     if len(leaves) == 1:
-        # With no side effect here, LLVM flattens the tree into one select for every leaf, which
-        # ran 2 to 3 times slower.
-        void = ir.Type.parse("!llvm.void")
-        llvm.inline_asm(void, [], f"// leaf {leaves[0]}", "", has_side_effects=True)
         return tip(leaves[0])
     half = len(leaves) // 2
     if_op: Any = scf.IfOp  # Its stubs describe the generated base class.
@@ -110,6 +106,9 @@ def locate(
 ) -> Block:
     """A column has a buffer for each leaf, and `shared` follows them. See `buffers.addresses`."""
     firsts, pair = first_blocks(sizes, tiling), (_WORD, _WORD)
+    # Addresses from fixed places stay in uniform registers. That takes longer to compile, and only
+    # pays where instructions are the limit, as in the kernels that fetch ahead.
+    in_tips = columns if tiling.ahead else ()
 
     @plgpu.inline_mgpu(
         arg_types=(_SCALAR,),
@@ -124,10 +123,16 @@ def locate(
 
         def tip(leaf: int) -> list[ir.Value]:
             facts = leaf, firsts[leaf], firsts[leaf + 1] - 1, last_count(sizes[leaf], tiling)
-            return list(map(_int, facts))
+            bases = [entry(column[leaf]) for column in in_tips]
+            # With no side effect here, LLVM flattens the tree into one select for every leaf, which
+            # ran 2 to 3 times slower.
+            void, kinds = ir.Type.parse("!llvm.void"), ",".join("l" * len(bases))
+            llvm.inline_asm(void, bases, f"// leaf {leaf}", kinds, has_side_effects=True)
+            return [*map(_int, facts), *bases]
 
-        leaf, first, last, tail = _search(number, firsts, range(len(sizes)), [i32] * 4, tip)
-        bases = [entry(arith.addi(leaf, _int(column.start))) for column in columns]
+        types = [i32] * 4 + [i64] * len(in_tips)
+        leaf, first, last, tail, *bases = _search(number, firsts, range(len(sizes)), types, tip)
+        bases = bases or [entry(arith.addi(leaf, _int(column.start))) for column in columns]
         count = arith.select(_below(number, last), _int(tiling.block), tail)
         within = arith.subi(number, first)
         addresses = [

@@ -120,10 +120,26 @@ def test_memcheck_is_clean(memcheck):
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
 
 
+# Only the launches run on the GPU, since memcheck makes every compilation slow. The first leaf is
+# long enough to fetch ahead, and each ends in a ragged tile.
+GROUPS = """
+import jax, numpy, optax
+from tests.support.backends import Backend, optax_step
+from tests.support.formats import smallest
+tx = smallest(optax.sgd(0.5, momentum=0.5), implementation="pallas")
+params = [numpy.ones(shape, jax.numpy.bfloat16) for shape in [(3301, 160), (1027, 4)]]
+with jax.default_device(jax.devices("cpu")[0]):
+    state = jax.device_get(tx.init(params))
+for donate in (), (0, 1):
+    args = jax.device_put((params, state, params))
+    new, _ = Backend("gpu").run(optax_step(tx), *args, launches=2, donate=donate)
+    print("halved", all((x == 0.5).all() for x in jax.device_get(new)))
+"""
+
+
 def test_memcheck_is_clean_for_groups(memcheck):
-    tests = "tests/transforms/test_compact.py::test_the_kernels_write_the_codes_that_plain_xla_does"
-    output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu")
-    assert "1 passed" in output, output[-3000:]
+    output = memcheck("-c", GROUPS)
+    assert output.count("halved True") == 2, output[-3000:]
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
 
 

@@ -104,7 +104,7 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
         return mlir.lower_fun(core.jaxpr_as_fun(on_xla))(ctx, *args)
 
     if route.implementation == "xla":
-        if lowering.is_for_gpu(ctx):
+        if lowering.is_for_gpu(ctx) and not route.imposed:
             report.add_note(ctx, "On plain XLA: implementation='xla' asks for it.", warning=False)
         return plain()
     forced = route.implementation == "pallas"

@@ -29,7 +29,7 @@ def impose(
         route = None if eqn.primitive is spared else eqn.params.get("route")
         if not isinstance(route, Route) or route.implementation == implementation:
             return {}
-        return {"route": dataclasses.replace(route, implementation=implementation)}
+        return {"route": dataclasses.replace(route, implementation=implementation, imposed=True)}
 
     return jaxprs.map_params(jaxpr, change)
 

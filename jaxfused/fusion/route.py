@@ -95,6 +95,7 @@ class Route:
     updates: int = 0  # This many leading results are updates, which a kernel should not write.
     elements: int = 0  # The size of all the updates, before any were dropped.
     pruned: bool = False  # Whether JAX has dropped the results that nobody uses.
+    imposed: bool = False  # Whether `implementation` comes from a function around this one.
     hidden_cast: bool = False
     in_cond: bool = False  # Whether a fused function around this one had to keep a `cond` between.
     emulate: bool = dataclasses.field(default_factory=_emulating.get)

@@ -97,10 +97,12 @@ def transformation(
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if not all(field in getattr(state, "_fields", ()) for field in slow):
+            held = "an array" if _trees.is_array(state) else type(state).__name__
             raise TypeError(
-                f"`state` must come from this optimizer's `init`, but holds {type(state).__name__} "
+                f"`state` must come from this optimizer's `init`, but holds {held} "
                 f"where a state with {', '.join(slow)} belongs. "
-                "The order is `update(grads, state, params)`."
+                "The order is `update(grads, state, params)`. A state in a storage format needs "
+                "the same wrappers, or `jaxfused.from_compact`."
             )
         if field := next(iter(slow), None):  # The moments all have one structure.
             _trees.check_paths(updates, getattr(state, field), f"state.{field}")

@@ -73,3 +73,14 @@ def test_extra_arguments_may_be_types(standard_promotion):
     tx = jaxfused.fuse(optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau()))
     plan = jaxfused.explain(tx, PARAMS, value=jax.ShapeDtypeStruct((), "float32"))
     assert [launch.in_place for launch in plan.launches] == [3]
+
+
+def test_a_miss_is_not_blamed_on_a_choice_that_nobody_made():
+    (missed,) = jaxfused.explain(
+        optax.chain(jaxfused.fuse(clip_adamw()), optax.ema(0.9)), PARAMS
+    ).not_fused
+    assert "the updates are used" in missed
+    (chosen,) = jaxfused.explain(
+        jaxfused.fuse(clip_adamw(), implementation="xla"), PARAMS
+    ).not_fused
+    assert "implementation='xla' asks for it" in chosen

@@ -256,3 +256,9 @@ STATE = optax.scale_by_adam().init(X)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_compact_state_without_its_wrapper_names_the_conversion():
+    tx, params = jaxfused.adamw(0.1), jnp.ones(8)
+    with pytest.raises(TypeError, match=r"holds an array .*from_compact"):
+        tx.update(params, compact(tx).init(params), params)

@@ -77,7 +77,7 @@ def test_extra_arguments_may_be_types(standard_promotion):
 
 def test_a_miss_is_not_blamed_on_a_choice_that_nobody_made():
     (missed,) = jaxfused.explain(
-        optax.chain(jaxfused.fuse(clip_adamw()), optax.ema(0.9)), PARAMS
+        optax.chain(jaxfused.fuse(clip_adamw()), optax.scale(0.5)), PARAMS
     ).not_fused
     assert "the updates are used" in missed
     (chosen,) = jaxfused.explain(

@@ -87,7 +87,7 @@ class EagerCase(TreeCase):
 
 @dataclasses.dataclass
 class PerceptronCase:
-    """A whole train step in a loop. Its outcome is the loss at the fifth step."""
+    """A whole train step in a loop. Its outcome is the fall of the loss in the first five."""
 
     training: Callable[[Any], perceptrons.Training]
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
@@ -95,7 +95,7 @@ class PerceptronCase:
 
     slowness = 1
     compiles_alone = True
-    tolerance = 0.02
+    tolerance = 0.05
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         return {}
@@ -105,23 +105,28 @@ class PerceptronCase:
         for name, library in workloads.LIBRARIES.items():
             step, state, inputs = self.training(self.optimizer(library))
             loss = jnp.zeros(inputs.shape[:-2])
-            self._args[name] = args = (state, jnp.int32(0), loss), inputs
+            self._args[name] = args = (state, jnp.int32(0), loss, loss + 0), inputs
             programs[name] = Program(_keeping_loss(step), args, steps, loop=True, donate=True)
         return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         args, self._args = self._args, {}
         return {
-            name: programs[name].enter(carry, (inputs,), lambda carry: [carry[2]])
+            name: programs[name].enter(carry, (inputs,), lambda carry: [carry[2] - carry[3]])
             for name, (carry, inputs) in args.items()
         }
 
 
 def _keeping_loss(step: Callable[..., Any]) -> Callable[..., Any]:
     def run(carry: Any, inputs: jax.Array) -> Any:
-        state, count, early_loss = carry
+        state, count, first, early = carry
         state, loss = step(state, inputs)
-        return state, count + 1, jnp.where(count < 5, loss, early_loss)
+        return (
+            state,
+            count + 1,
+            jnp.where(count == 0, loss, first),
+            jnp.where(count < 5, loss, early),
+        )
 
     return run
 

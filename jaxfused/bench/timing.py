@@ -104,15 +104,20 @@ def _seconds(contestant: Contestant, repeats: int) -> float:
     return time.perf_counter() - started
 
 
+def _repeats(contestant: Contestant) -> int:
+    """Its calls warm the contestant up too. Under a mesh, the first two are slow."""
+    seconds = _seconds(contestant, 1)
+    if seconds < _ROUND_S:
+        seconds = _seconds(contestant, 1)
+    return min(_MOST_REPEATS, math.ceil(_ROUND_S / seconds))
+
+
 def race(
     contestants: Mapping[str, Contestant], steps: int, rounds: int
 ) -> dict[str, dict[str, Any]]:
     """Wall time a step. The contestants take turns, so that a drifting clock touches all alike."""
     times_ms: dict[str, list[float]] = {name: [] for name in contestants}
-    repeats = {
-        name: min(_MOST_REPEATS, math.ceil(_ROUND_S / _seconds(contestant, 1)))
-        for name, contestant in contestants.items()
-    }
+    repeats = {name: _repeats(contestant) for name, contestant in contestants.items()}
     for _ in range(rounds):
         for name, contestant in contestants.items():
             times_ms[name].append(_seconds(contestant, repeats[name]) * 1e3 / steps / repeats[name])

@@ -97,8 +97,8 @@ def lora() -> Shapes:
 
 
 def adapters(count: int) -> Shapes:
-    """Leaves of 61 shapes in turn. That is a prime, so that launches seldom share a kernel."""
-    return [(64 * (1 + i % 61), 16) for i in range(count)]
+    """Leaves of 61 shapes in turn, chosen so that no two launches or trees share a kernel."""
+    return [(64 * (1 + i % 61) + count, 16) for i in range(count)]
 
 
 def one_leaf() -> Shapes:

@@ -4,6 +4,7 @@ It exists only while a plan is lowered.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -117,14 +118,16 @@ def _turned(columns: Columns, orders: Sequence[Order | None]) -> Columns:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
-    program = call.program
+    program, executor = call.program, call.executor
+    if executor is executors.launch and ctx.is_forward_compat():
+        executor = functools.partial(executors.launch, for_export=True)
 
     def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
         scalars, arrays = call.tree.unflatten(operands)
         scalars = [*scalars, *more_scalars]
         back = [order and tuple(map(order.index, range(len(order)))) for order in call.orders]
         with types.unchecked():
-            stored, partials = call.executor(program, scalars, _turned(arrays, call.orders))
+            stored, partials = executor(program, scalars, _turned(arrays, call.orders))
             return jax.tree.leaves((_turned(stored, back), partials))
 
     def sharded(*operands: jax.Array) -> Sequence[jax.Array]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import builtin, llvm
 
@@ -93,12 +94,16 @@ def _only_kernel(module: ir.Module, operands: int) -> Kernel:
     )
 
 
-def lower(fn: Callable[..., Any], types: Any, *, x64: bool, device: Any) -> Kernel:
+def lower(
+    fn: Callable[..., Any], types: Any, *, x64: bool, device: Any, for_export: bool
+) -> Kernel:
     """The one kernel that `fn` calls, on arrays of these types. They are its `refs`."""
 
     def in_thread() -> Kernel:
-        with jax.enable_x64(x64), jax.default_device(device):
-            lowered = jax.jit(fn, keep_unused=True).trace(types).lower(lowering_platforms=("cuda",))
+        with jax.enable_x64(x64), jax.default_device(device), jax.no_tracing(False):
+            traced = jax.jit(fn, keep_unused=True).trace(types)
+            options = mlir.LoweringParameters(for_export=for_export)
+            lowered = traced.lower(lowering_platforms=("cuda",), _private_parameters=options)
         module: Any = lowered.compiler_ir()
         return _only_kernel(module, len(jax.tree.leaves(types)))
 

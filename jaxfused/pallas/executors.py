@@ -7,11 +7,13 @@ import jax
 from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 
 
-def launch(program: Program, scalars: Scalars, arrays: Columns) -> Results:
-    """See `spec.Executor`."""
+def launch(
+    program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool = False
+) -> Results:
+    """See `spec.Executor`. A kernel for export is written so that an older JAX can load it."""
     from jaxfused.pallas import kernel
 
-    return kernel.run(program, scalars, arrays)
+    return kernel.run(program, scalars, arrays, for_export=for_export)
 
 
 def product(*args: Any) -> jax.Array:

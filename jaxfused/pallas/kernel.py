@@ -36,7 +36,8 @@ def _run_block(
     """Does one block's work and returns its reductions."""
     fresh = itertools.count(len(program.arrays))
     targets = [next(fresh) if s.overwrites is None else s.overwrites for s in program.stores]
-    spans = list(map(program.span, _columns(program)))
+    columns = _columns(program)
+    spans = list(map(program.span, columns))
     first, count, addresses = place.start, place.elements, place.addresses
     spread = functools.partial(memory.spread, tiling=tiling)
     overrides: dict[str, ops.Function] = {
@@ -59,6 +60,9 @@ def _run_block(
         here = {"index": lambda: memory.indices(first + window.start, tiling).astype(jnp.uint32)}
         values, terms = ops.evaluate(program, tiles, list(map(spread, scalars)), overrides | here)
         for target, value in zip(targets, values, strict=True):
+            assert value.dtype == program.dtype(columns[target]), (
+                "a store would have the wrong width"
+            )
             if spans[target] > 1:
                 memory.store_groups(addresses[target], window, spread(value), spans[target], tiling)
             else:
@@ -77,7 +81,8 @@ def _run_block(
     totals = identities()
     totals = lax.fori_loop(jnp.int32(0), whole, functools.partial(run_tile, ragged=False), totals)
     totals = lax.fori_loop(whole, tiles, functools.partial(run_tile, ragged=True), totals)
-    return [fold.along(total) for fold, total in zip(folds, totals, strict=True)]
+    # With x64 on, a sum of int32 comes back as int64.
+    return [f.along(total).astype(total.dtype) for f, total in zip(folds, totals, strict=True)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,8 +109,9 @@ def _lower(
             memory.prefetch(place, len(program.arrays), tiling)
         scalars = unpack(program, tables_gmem, place.leaf, leaves)
         totals = _run_block(program, tiling, place, scalars)
-        for address, rows in zip(place.shared, program.partials_rows.values(), strict=True):
+        for address, (kind, rows) in zip(place.shared, program.partials_rows.items(), strict=True):
             for row, number in enumerate(rows):
+                assert totals[number].dtype == kind.dtype, "a store would have the wrong width"
                 memory.store_scalar(address, block + jnp.int32(row * blocks), totals[number])
 
     kernel = pl.kernel(
@@ -118,13 +124,13 @@ def _lower(
     return buffers.lower(kernel, types, **context)
 
 
-def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
+def run(program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool) -> Results:
     """See `spec.Executor`."""
     tiling, tables = choose(program), pack(program, scalars)
     sizes = tuple(x.size * program.span(0) for x in arrays[0])
     lengths = tuple((dtype, len(table)) for dtype, table in tables.items())
     context = {"x64": jax.enable_x64.value, "device": jax.default_device.value}
-    kernel = _lower(program, tiling, sizes, lengths, **context)
+    kernel = _lower(program, tiling, sizes, lengths, for_export=for_export, **context)
 
     def types(register: int) -> list[jax.ShapeDtypeStruct]:
         shapes = (program.shape(register, x.shape) for x in arrays[0])

@@ -98,13 +98,13 @@ def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
     programs = case.lower(2)
     for program in programs.values():
         program.compile()
-    losses = {}
+    falls = {}
     for who, contestant in case.enter(programs, 2).items():
         for _ in range(2):
             contestant.advance(1)
-            losses.setdefault(who, []).append(float(contestant.outcome()[0].mean()))
-    assert losses["jaxfused"][1] < losses["jaxfused"][0]
-    assert losses["jaxfused"] == pytest.approx(losses["optax"], rel=1e-3)
+            falls.setdefault(who, []).append(float(contestant.outcome()[0].mean()))
+    assert 0 < falls["jaxfused"][0] < falls["jaxfused"][1]
+    assert falls["jaxfused"] == pytest.approx(falls["optax"], rel=1e-3)
 
 
 def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax(monkeypatch, tmp_path):
@@ -122,7 +122,7 @@ def test_short_calls_are_repeated_and_each_step_counts(call_s, repeats, monkeypa
         timing, "time", types.SimpleNamespace(perf_counter=lambda: call_s * sum(made))
     )
     found = timing.race({"a": timing.Contestant(made.append, list)}, steps=50, rounds=2)
-    assert made == [1, repeats, repeats]
+    assert made[-3:] == [1, repeats, repeats]
     assert found["a"]["median_ms"] == pytest.approx(call_s * 1e3 / 50)
 
 
@@ -159,7 +159,8 @@ def test_moves_are_counted_by_size_kind_and_dtype():
     assert moves.count(hlo, {288}) == {"bf16 transpose": 2, "f32 copy": 1}
 
 
-def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):
+@pytest.mark.parametrize("name", ["mlp", "train-mlp"])
+def test_a_contestant_that_disagrees_with_optax_is_not_timed(name, monkeypatch):
     class Wrong:
         clip_by_global_norm = optax.clip_by_global_norm
 
@@ -168,7 +169,7 @@ def test_a_contestant_that_disagrees_with_optax_is_not_timed(monkeypatch):
 
     monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", Wrong)
     with pytest.raises(SystemExit, match=r"mlp: jaxfused is .* from optax"):
-        bench.main(["mlp", *QUICK])
+        bench.main([name, *QUICK])
 
 
 @pytest.mark.parametrize("argv", [["gpt3"], ["--steps", "0"], ["--json", "no/such/folder/x"]])

@@ -243,3 +243,19 @@ def test_a_step_is_exported_for_cuda_with_its_kernels():
     step = jax.jit(lambda *args: first_step(clip_adamw())(*args)[0])
     exported = jax.export.export(step, platforms=("cuda",))(PARAMS, GRADS)
     assert exported.mlir_module().count("custom_call @mosaic_gpu") == 2
+
+
+def test_only_an_exported_kernel_is_written_for_older_readers(monkeypatch):
+    from jax.experimental.mosaic.gpu import core
+
+    versions, serialize = [], core._run_serde_pass
+
+    def spy(module, **options):
+        versions.append(options["ir_version"])
+        return serialize(module, **options)
+
+    monkeypatch.setattr(core, "_run_serde_pass", spy)
+    fn = jax.jit(jaxfused.fuse_fn(lambda x: x * 0.731, implementation="pallas"))
+    lower_for_cuda(fn, jnp.ones(731))
+    jax.export.export(fn, platforms=("cuda",))(jnp.ones(731))
+    assert versions == [None, core.FWD_COMPAT_IR_VERSION]

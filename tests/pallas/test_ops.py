@@ -109,3 +109,20 @@ def test_a_scalar_of_each_dtype_reaches_the_kernel(kernels, dtype):
         xs = [jnp.ones(4, "float32"), jnp.ones(5, "float32")]
         got = kernels.run(jaxfused.fuse_fn(fn, implementation="pallas"), xs, scalars, launches=1)
     assert [x.tolist() for x in got] == [[float(scalars[0])] * 4, [0.0] * 5]
+
+
+RANGES = [np.arange(n, dtype="float32") for n in (50_000, 30_000)]
+
+
+def counts(xs):
+    return [jnp.sum(x > 2, dtype=dtype) for x in xs for dtype in ("int32", "uint32")]
+
+
+def test_sums_of_integers_lower_to_stores_of_their_own_width_with_x64(x64):
+    fn = jax.jit(jaxfused.fuse_fn(counts, implementation="pallas"))
+    assert kernel_aliases(lower_for_cuda(fn, RANGES)) == [0]
+
+
+def test_sums_of_integers_are_right_with_x64(kernels, x64):
+    got = kernels.run(jaxfused.fuse_fn(counts, implementation="pallas"), RANGES, launches=1)
+    assert got == [49_997] * 2 + [29_997] * 2

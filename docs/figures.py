@@ -1,0 +1,141 @@
+"""Rewrites the tables and the chart of the docs from the benchmark's results in `h200/`.
+
+A table follows a comment such as `<!-- speed gpt2 lora -->`, which names its kind and its cases.
+"""
+
+import json
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+DOCS = pathlib.Path(__file__).parent
+PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
+CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
+_PEERS = "optax", "torch"
+_TABLE = re.compile(r"<!-- (\w+)([^>]*) -->\n(?:\|.*\n)*")
+
+Cases = dict[str, Any]
+Rows = Iterator[dict[str, str]]
+
+
+def load(folder: pathlib.Path) -> Cases:
+    """Every case by its name. The trees of `bench.compiling` are under "seconds"."""
+    cases: Cases = {}
+    for path in sorted(folder.glob("*.json")):
+        report = json.loads(path.read_text())
+        found = report["cases"] if "cases" in report else {"seconds": report["seconds"]}
+        if twice := sorted(found.keys() & cases.keys()):
+            raise ValueError(f"{path.name} has {', '.join(twice)} again. Delete the older figures.")
+        cases |= found
+    return cases
+
+
+def _time(result: dict[str, float] | None) -> str:
+    if not result:
+        return ""
+    median_ms = result["median_ms"]
+    if "max_ms" not in result:
+        return f"{median_ms:g}"  # Transcribed, so padding it would claim digits that it lacks.
+    return f"{median_ms:.3f} ({(result['max_ms'] - result['min_ms']) / median_ms:.0%})"
+
+
+def speed(cases: Cases, names: Sequence[str]) -> Rows:
+    for name in names:
+        case = cases[name]
+        results, floor_ms = case["contestants"], case.get("floor_ms", 0)
+        ours_ms, has_floor = results["jaxfused"]["median_ms"], floor_ms > 0.01
+        memory = case.get("bytes_a_parameter", {}).get("jaxfused")
+        yield {
+            "Case": f"`{name}`",
+            **{who: _time(results.get(who)) for who in (*_PEERS, "jaxfused", "unsharded")},
+            "Floor": f"{floor_ms:.3f}" if has_floor else "",
+            "Share of the floor": f"{floor_ms / ours_ms:.1%}" if has_floor else "",
+            "Against optax": f"{results['optax']['median_ms'] / ours_ms:.2f}x",
+            "Bytes (peak)": f"{memory['stored']:.2f} ({memory['peak']:.2f})" if memory else "",
+        }
+
+
+def lost(cases: Cases, _: Sequence[str]) -> Rows:
+    """The cases in which a peer's median is over 1% below ours."""
+
+    def loses(results: Any) -> bool:
+        best_ms = min(results[who]["median_ms"] for who in _PEERS if who in results)
+        return results["jaxfused"]["median_ms"] > 1.01 * best_ms
+
+    names = [name for name, x in cases.items() if "contestants" in x and loses(x["contestants"])]
+    for row in speed(cases, sorted(names)):
+        yield {key: row[key] for key in ("Case", *_PEERS, "jaxfused")}
+
+
+def contestants(cases: Cases, names: Sequence[str]) -> Rows:
+    for name in names:
+        results = cases[name]["contestants"]
+        for who, result in results.items():
+            size, seconds = result.get("temporary_bytes"), result.get("compile_s")
+            yield {
+                "Case": f"`{name}`",
+                "Contestant": who,
+                "ms a step": _time(result),
+                "Against optax": f"{results['optax']['median_ms'] / result['median_ms']:.2f}x",
+                "Compile": f"{seconds:.1f} s" if seconds else "",
+                "Temporary": f"{size / 1e6:,.0f} MB" if size else "",
+            }
+
+
+def temporary(cases: Cases, names: Sequence[str]) -> Rows:
+    for name in names:
+        results = cases[name]["contestants"]
+        sizes = {who: results[who]["temporary_bytes"] / 1e6 for who in ("optax", "jaxfused")}
+        yield {"Case": f"`{name}`", **{who: f"{size:,.2f} MB" for who, size in sizes.items()}}
+
+
+def compiling(cases: Cases, _: Sequence[str]) -> Rows:
+    for name, results in cases["seconds"].items():
+        theirs, ours = (sum(results.get(who, {}).values()) for who in ("optax", "jaxfused"))
+        yield {
+            "Tree": name,
+            "optax": f"{theirs:.1f} s" if theirs else "",
+            "jaxfused": f"{ours:.1f} s",
+            "Share of optax's": f"{ours / theirs:.0%}" if theirs else "",
+        }
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    """Without the columns that are empty."""
+    keys = [key for key in rows[0] if any(row[key] for row in rows)]
+    head, *body = (" | ".join(x) for x in (keys, *([row[key] for key in keys] for row in rows)))
+    rule = "|---" + "|--:" * (len(keys) - 1) + "|\n"
+    return f"| {head} |\n{rule}" + "".join(f"| {line} |\n" for line in body)
+
+
+def filled(page: str, cases: Cases) -> str:
+    kinds = {kind.__name__: kind for kind in (speed, lost, contestants, temporary, compiling)}
+
+    def fill(match: re.Match[str]) -> str:
+        kind, names = match.groups()
+        return f"<!-- {kind}{names} -->\n" + _table(list(kinds[kind](cases, names.split())))
+
+    return _TABLE.sub(fill, page)
+
+
+def draw(cases: Cases, path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 2.8), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, len(CHART)), CHART.items(), strict=True):
+        shown = *_PEERS, "jaxfused"
+        times_ms = [cases[name]["contestants"][who]["median_ms"] for who in shown]
+        axes.bar_label(axes.bar(shown, times_ms, color=["0.55", "0.75", "C0"]), fmt="%.2f")
+        axes.axhline(cases[name]["floor_ms"], color="black", linestyle="--", linewidth=1)
+        axes.set(title=title, yticks=[], ylim=(0, 1.15 * max(times_ms)))
+        axes.spines[["left", "right", "top"]].set_visible(False)
+    figure.supxlabel("Clip + AdamW on an H200, ms a step. Dashed: the floor.", fontsize="medium")
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    results = load(DOCS / "h200")
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), results))
+    draw(results, DOCS / "speed.png")

@@ -1,0 +1,50 @@
+import json
+import pathlib
+import runpy
+
+import pytest
+
+FIGURES = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "docs" / "figures.py"))
+
+
+def case(**medians):
+    results = {who: {"median_ms": x, "min_ms": 0.9 * x, "max_ms": x} for who, x in medians.items()}
+    return {"contestants": results}
+
+
+@pytest.mark.parametrize("page", FIGURES["PAGES"], ids=lambda page: page.name)
+def test_the_docs_show_the_saved_results(page):
+    text = page.read_text()
+    assert "<!-- speed" in text
+    assert FIGURES["filled"](text, FIGURES["load"](FIGURES["DOCS"] / "h200")) == text
+
+
+def test_a_table_is_replaced_and_every_loss_is_listed():
+    cases = {
+        "won": case(optax=4, jaxfused=2) | {"floor_ms": 1.5},
+        "even": case(optax=2, jaxfused=2.01),
+        "lost": case(optax=4, torch=1, jaxfused=2),
+    }
+    assert FIGURES["filled"]("<!-- speed won -->\n| old |\n\n<!-- lost -->\n", cases) == (
+        "<!-- speed won -->\n"
+        "| Case | optax | jaxfused | Floor | Share of the floor | Against optax |\n"
+        "|---|--:|--:|--:|--:|--:|\n"
+        "| `won` | 4.000 (10%) | 2.000 (10%) | 1.500 | 75.0% | 2.00x |\n\n"
+        "<!-- lost -->\n"
+        "| Case | optax | torch | jaxfused |\n"
+        "|---|--:|--:|--:|\n"
+        "| `lost` | 4.000 (10%) | 1.000 (10%) | 2.000 (10%) |\n"
+    )
+
+
+def test_a_median_without_a_range_keeps_its_own_digits():
+    results = {"optax": {"median_ms": 14.25}, "jaxfused": {"median_ms": 7.5}}
+    page = FIGURES["filled"]("<!-- speed muon -->\n", {"muon": {"contestants": results}})
+    assert page.endswith("| `muon` | 14.25 | 7.5 | 1.90x |\n")
+
+
+def test_a_case_in_two_files_is_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(json.dumps({"cases": {"gpt2": {}}}))
+    with pytest.raises(ValueError, match=r"b\.json has gpt2 again"):
+        FIGURES["load"](tmp_path)

@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import pathlib
 import re
@@ -43,6 +44,7 @@ def modules():
 def pytest_configure():
     if optax.__version__ == "0.2.8":  # Some need scikit-learn, and some fail with optax itself.
         raise pytest.UsageError("optax's tests need optax 0.2.9 or later.")
+    gc.set_threshold(200_000)  # As in `conftest.py`, which this run leaves out.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     # The tests reach the functions through optax's private modules as well.

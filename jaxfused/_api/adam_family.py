@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion.route import Implementation
-from jaxfused.fusion.transformation import fuse
+from jaxfused.fusion.transformation import fuse_own
 from jaxfused.transforms import adam as adam_maths
 from jaxfused.transforms import adan as adan_maths
 from jaxfused.transforms import lamb as lamb_maths
@@ -39,7 +39,7 @@ def scale_by_adam(
     [ 1. -1.]
     """
     settings = adam_maths.Settings(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
-    return fuse(adam_maths.scale_by_adam(settings), implementation=implementation)
+    return fuse_own(adam_maths.scale_by_adam, settings, implementation=implementation)
 
 
 def adam(
@@ -66,7 +66,7 @@ def adam(
     [0.75 1.25]
     """
     settings = adam_maths.Settings(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
-    return fuse(adam_maths.adam(learning_rate, settings, l2), implementation=implementation)
+    return fuse_own(adam_maths.adam, learning_rate, settings, l2, implementation=implementation)
 
 
 def adamw(
@@ -96,8 +96,15 @@ def adamw(
     [0.5 1. ]
     """
     settings = adam_maths.Settings(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
-    maths = adam_maths.adamw(learning_rate, settings, weight_decay, mask, l2)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        adam_maths.adamw,
+        learning_rate,
+        settings,
+        weight_decay,
+        mask,
+        l2,
+        implementation=implementation,
+    )
 
 
 def amsgrad(
@@ -122,8 +129,14 @@ def amsgrad(
     [0.75 1.25]
     """
     settings = adam_maths.Settings(b1, b2, eps, eps_root, mu_dtype)
-    maths = adam_maths.amsgrad(learning_rate, settings, bias_correction_mu, bias_correction_nu)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        adam_maths.amsgrad,
+        learning_rate,
+        settings,
+        bias_correction_mu,
+        bias_correction_nu,
+        implementation=implementation,
+    )
 
 
 def lamb(
@@ -149,8 +162,15 @@ def lamb(
     [ 6. 10.]
     """
     settings = adam_maths.Settings(b1, b2, eps, eps_root)
-    maths = lamb_maths.lamb(learning_rate, settings, weight_decay, mask, max_trust_ratio)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        lamb_maths.lamb,
+        learning_rate,
+        settings,
+        weight_decay,
+        mask,
+        max_trust_ratio,
+        implementation=implementation,
+    )
 
 
 def adan(
@@ -177,5 +197,6 @@ def adan(
     [0.75 1.25]
     """
     settings = adan_maths.Settings(b1, b2, b3, eps, eps_root)
-    maths = adan_maths.adan(learning_rate, settings, weight_decay, mask)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        adan_maths.adan, learning_rate, settings, weight_decay, mask, implementation=implementation
+    )

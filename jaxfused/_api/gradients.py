@@ -7,16 +7,21 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from jaxfused.fusion.function import fuse_fn
-from jaxfused.fusion.route import Implementation
+from jaxfused.fusion.function import call
+from jaxfused.fusion.memo import Memo
+from jaxfused.fusion.route import Implementation, Route, check_implementation
 from jaxfused.fusion.transformation import checked, fuse
 from jaxfused.transforms import clipping, guard, norms
 from jaxfused.transforms.devices import AxisName
 
+_NORMS = Memo()
+
 
 def _measure(axis_name: AxisName, implementation: Implementation) -> norms.Measure:
     norm = functools.partial(norms.scaled_norm, axis_name=axis_name)
-    return fuse_fn(norm, implementation=implementation)
+    check_implementation(implementation)
+    memo = _NORMS if axis_name is None else None
+    return lambda leaves: call(norm, (leaves,), {}, Route(implementation), memo=memo)
 
 
 def clip_by_global_norm(

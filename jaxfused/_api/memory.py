@@ -6,9 +6,9 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion import initial_state
-from jaxfused.fusion.internals import chains
 from jaxfused.fusion.route import Implementation
 from jaxfused.fusion.transformation import checked, fuse
+from jaxfused.internals import chains
 from jaxfused.transforms import compact as compact_maths
 from jaxfused.transforms import conversion, weights
 

@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion.route import Implementation, check_implementation
-from jaxfused.fusion.transformation import fuse
+from jaxfused.fusion.transformation import fuse_own
 from jaxfused.transforms import adagrad as adagrad_maths
 from jaxfused.transforms import lion as lion_maths
 from jaxfused.transforms import rmsprop as rmsprop_maths
@@ -38,8 +38,16 @@ def sgd(
     [-1. -1.]
     [-1.75 -1.75]
     """
-    maths = sgd_maths.sgd(learning_rate, momentum, nesterov, accumulator_dtype, dampening, l2)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        sgd_maths.sgd,
+        learning_rate,
+        momentum,
+        nesterov,
+        accumulator_dtype,
+        dampening,
+        l2,
+        implementation=implementation,
+    )
 
 
 def adagrad(
@@ -61,8 +69,15 @@ def adagrad(
     >>> print(params.astype(jnp.float16))
     [0.2 1. ]
     """
-    maths = adagrad_maths.adagrad(learning_rate, initial_accumulator_value, eps, eps_in_sqrt, l2)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        adagrad_maths.adagrad,
+        learning_rate,
+        initial_accumulator_value,
+        eps,
+        eps_in_sqrt,
+        l2,
+        implementation=implementation,
+    )
 
 
 def rmsprop(
@@ -92,8 +107,14 @@ def rmsprop(
     settings = rmsprop_maths.Settings(
         decay, eps, initial_scale, eps_in_sqrt, centered, bias_correction
     )
-    maths = rmsprop_maths.rmsprop(learning_rate, settings, momentum, nesterov)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        rmsprop_maths.rmsprop,
+        learning_rate,
+        settings,
+        momentum,
+        nesterov,
+        implementation=implementation,
+    )
 
 
 def lion(
@@ -115,8 +136,16 @@ def lion(
     >>> print(params)
     [0.75 1.25]
     """
-    maths = lion_maths.lion(learning_rate, b1, b2, mu_dtype, weight_decay, mask)
-    return fuse(maths, implementation=implementation)
+    return fuse_own(
+        lion_maths.lion,
+        learning_rate,
+        b1,
+        b2,
+        mu_dtype,
+        weight_decay,
+        mask,
+        implementation=implementation,
+    )
 
 
 def set_to_zero(*, implementation: Implementation = None) -> optax.GradientTransformationExtraArgs:

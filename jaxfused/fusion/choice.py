@@ -7,14 +7,14 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import classify, missed, plan, report, shards, traffic
+from jaxfused.fusion import classify, missed, placement, plan, report, shards, surroundings, traffic
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.execute import execute
 from jaxfused.fusion.graph import Kind
-from jaxfused.fusion.internals import jaxprs, lowering, placement
 from jaxfused.fusion.primitive import fused_p, impose
 from jaxfused.fusion.products import product_p
 from jaxfused.fusion.route import Route
+from jaxfused.internals import jaxprs, lowering
 from jaxfused.pallas import probe
 
 # Writing an update and reading it back adds a quarter to its leaf's traffic. For up to this share
@@ -45,7 +45,7 @@ def _miss(ctx: mlir.LoweringRuleContext, jaxpr: Any, route: Route) -> str | None
         return routes.NOT_PRUNED
     if _cost_a_pass(jaxpr.out_avals[: route.updates], route):
         return routes.CONTROL_FLOW if route.in_cond else routes.UPDATES_USED
-    if route.elements and _cost_a_pass(lowering.selected_against_operands(ctx), route):
+    if route.elements and _cost_a_pass(surroundings.selected_against_operands(ctx), route):
         return routes.OLD_OR_NEW
     return None
 
@@ -63,7 +63,7 @@ def _would_keep_a_cond(chosen: plan.Plan) -> bool:
     """Whether a plan's sums would be the only kernels in a branch. See `xla_sums`."""
     if not chosen.launches or any(launch.stores for launch in chosen.launches):
         return False
-    branch = lowering.innermost_branch()
+    branch = surroundings.innermost_branch()
     return branch is not None and not any(map(_may_write, jaxprs.equations(branch)))
 
 
@@ -72,7 +72,7 @@ def _holds_a_barrier_in_a_cond(ctx: mlir.LoweringRuleContext, jaxpr: Any) -> boo
     if not lowering.is_for_gpu(ctx) or ctx.module_context.shape_poly_state.dim_vars:
         return False
     names = (eqn.primitive.name for eqn in jaxprs.equations(jaxpr))
-    return lowering.innermost_branch() is not None and "optimization_barrier" in names
+    return surroundings.innermost_branch() is not None and "optimization_barrier" in names
 
 
 def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
@@ -115,7 +115,7 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
     miss = _miss(ctx, jaxpr, route)
     if miss and not forced:
         return plain(miss)
-    chosen = plan.make(jaxpr, lowering.buffers(ctx), placement.find(ctx), always_launch=forced)
+    chosen = plan.make(jaxpr, surroundings.buffers(ctx), placement.find(ctx), always_launch=forced)
     if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
         if forced or not chosen.launches:
             return plain(routes.UNPLACED)

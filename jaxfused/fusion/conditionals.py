@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxfused.fusion import classify
 from jaxfused.fusion.graph import CALLS, Builder, Graph, Value, build
-from jaxfused.fusion.internals import jaxprs
+from jaxfused.internals import jaxprs
 from jaxfused.pallas import ops
 
 _TABLE_SIZE = 1024  # Any work on arrays up to this size, as in a schedule, costs next to nothing.

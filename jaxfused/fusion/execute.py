@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jaxfused.fusion import subtotals
 from jaxfused.fusion.classify import fold_of
 from jaxfused.fusion.graph import Kind, Node, Value, before
-from jaxfused.fusion.internals import types
 from jaxfused.fusion.launch import run as run_launch
 from jaxfused.fusion.plan import Launch, Plan, Stage
+from jaxfused.internals import types
 from jaxfused.pallas import ops
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")

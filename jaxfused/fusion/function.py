@@ -11,9 +11,10 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxfused import _trees
 from jaxfused.fusion import choice, missed, primitive
-from jaxfused.fusion.internals import jaxprs
 from jaxfused.fusion.look_back import LookBack
+from jaxfused.fusion.memo import Memo
 from jaxfused.fusion.route import NEEDS_VALUES, Implementation, Route, check_implementation
+from jaxfused.internals import jaxprs
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,11 +44,15 @@ def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequ
             )
 
 
-def _trace_and_bind(
-    fn: Callable[..., Any], arguments: Any, route: Route, updates_first: bool
-) -> Any:
-    arrays, skeleton = _trees.split(arguments)
-    look_back, traced = LookBack(arrays), []
+def _trace(
+    fn: Callable[..., Any],
+    look_back: LookBack,
+    skeleton: _trees.Skeleton,
+    route: Route,
+    updates_first: bool,
+) -> Callable[..., Any]:
+    """`fn` as a fused function of the sources of its arrays."""
+    traced = []
 
     def fused(*sources: Any) -> list[Any]:
         args, kwargs = copies = skeleton.fill(look_back.replay(sources))
@@ -68,21 +73,31 @@ def _trace_and_bind(
         elements=sum(size for size in update_sizes if isinstance(size, int)),
         hidden_cast=look_back.stopped_before_a_cast(),
     )
-    return result_skeleton.fill(primitive.bind(jaxpr, look_back.sources, route))
+    run = primitive.as_function(jaxpr, route)
+    return lambda *sources: result_skeleton.fill(run(*sources))
 
 
 def call(
-    fn: Callable[..., Any], args: Any, kwargs: Any, route: Route, *, updates_first: bool = False
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    route: Route,
+    *,
+    updates_first: bool = False,
+    memo: Memo | None = None,
 ) -> Any:
-    """`fn(*args, **kwargs)`, traced once, now. What is not an array is static.
+    """`fn(*args, **kwargs)`, traced now unless `memo` has it. What is not an array is static.
 
     With `updates_first`, the first item of the result is a tree of updates.
     """
     forced = route.implementation == "pallas"
     if jax.config.values["jax_disable_jit"] and not forced:
         return fn(*args, **kwargs)
+    arrays, skeleton = _trees.split((args, kwargs))
+    look_back = LookBack(arrays)
+    trace = functools.partial(_trace, fn, look_back, skeleton, route, updates_first)
     try:
-        return _trace_and_bind(fn, (args, kwargs), route, updates_first)
+        return (memo.get(arrays, skeleton, route, trace) if memo else trace())(*look_back.sources)
     except _NEEDS_VALUES:
         if forced or jaxprs.is_staging():
             raise

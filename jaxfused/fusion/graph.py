@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxfused.fusion.internals import types
+from jaxfused.internals import types
 from jaxfused.pallas import ops
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after

@@ -18,8 +18,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxfused.fusion import positions, report, shards, xla_sums
 from jaxfused.fusion.axis_orders import Order
-from jaxfused.fusion.internals import lowering, types
 from jaxfused.fusion.plan import Launch
+from jaxfused.internals import lowering, types
 from jaxfused.pallas import emulation, executors
 from jaxfused.pallas.spec import Columns, Executor, Program, Results, Scalars
 

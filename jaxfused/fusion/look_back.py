@@ -12,7 +12,7 @@ from jax.extend import core
 
 from jaxfused.fusion import graph
 from jaxfused.fusion.classify import is_elementwise
-from jaxfused.fusion.internals import tracers
+from jaxfused.internals import tracers
 from jaxfused.pallas import ops
 
 _MAX_DEPTH = 24  # Room for a cast, a loss scale and two clips.

@@ -12,8 +12,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxfused._warnings import warn
 from jaxfused.fusion import report
-from jaxfused.fusion.internals import lowering
 from jaxfused.fusion.route import UNKNOWN_JAX, Route
+from jaxfused.internals import lowering
 
 missed_p = core.Primitive("jaxfused_missed")
 

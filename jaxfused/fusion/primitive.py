@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax.interpreters import ad, batching
 from jaxfused._warnings import warn
 from jaxfused.fusion import missed
 from jaxfused.fusion import route as routes
-from jaxfused.fusion.internals import jaxprs
 from jaxfused.fusion.route import Route
+from jaxfused.internals import jaxprs
 
 fused_p = core.Primitive("jaxfused")
 fused_p.multiple_results = True
@@ -34,8 +35,8 @@ def impose(
     return jaxprs.map_params(jaxpr, change)
 
 
-def bind(closed: Any, operands: Sequence[Any], route: Route) -> list[Any]:
-    """Runs a traced function, fused where it can be. The outermost explicit choice wins."""
+def as_function(closed: Any, route: Route) -> Callable[..., list[Any]]:
+    """A traced function, fused where it can be. The outermost explicit choice wins."""
     if route.implementation is not None:
         closed = impose(closed, route.implementation)
     elif any(
@@ -44,8 +45,9 @@ def bind(closed: Any, operands: Sequence[Any], route: Route) -> list[Any]:
     ):
         route = dataclasses.replace(route, implementation="pallas")
     if not jaxprs.is_pure(closed):
-        return missed.mark(core.jaxpr_as_fun(closed)(*operands), route, routes.EFFECTS)
-    return fused_p.bind(*operands, *closed.consts, jaxpr=jaxprs.lift_consts(closed), route=route)
+        return lambda *args: missed.mark(core.jaxpr_as_fun(closed)(*args), route, routes.EFFECTS)
+    jaxpr = jaxprs.lift_consts(closed)
+    return lambda *args: fused_p.bind(*args, *closed.consts, jaxpr=jaxpr, route=route)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +67,13 @@ def _compiled(call: _Call) -> Callable[..., list[jax.Array]]:
     return jax.jit(fused)
 
 
+# For a jaxpr that comes again: by route, its compiled function and that function's last operands.
+_ready: weakref.WeakKeyDictionary[Any, dict[Route, Any]] = weakref.WeakKeyDictionary()
+
+
 @fused_p.def_impl
 def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
-    """Outside `jit` the function was traced anew, so it is known again by its structure.
+    """Outside `jit` the function is often traced anew, so it is known again by its structure.
 
     Its numbers become operands: a learning rate that Python changes does not compile again.
     """
@@ -77,8 +83,12 @@ def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
         if route.implementation == "pallas":
             warn(missed.message(routes.DEBUGGING))
         return core.jaxpr_as_fun(impose(jaxpr, "xla"))(*operands)
-    jaxpr, literals = jaxprs.lift_literals(jaxpr)
-    return _compiled(_Call(jaxpr, jaxprs.fingerprint(jaxpr), route))(*operands, *literals)
+    known = _ready.setdefault(jaxpr, {})
+    if route not in known:
+        lifted, literals = jaxprs.lift_literals(jaxpr)
+        known[route] = _compiled(_Call(lifted, jaxprs.fingerprint(lifted), route)), literals
+    compiled, literals = known[route]
+    return compiled(*operands, *literals)
 
 
 def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:

@@ -10,10 +10,10 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxfused.fusion import report, shards
-from jaxfused.fusion.internals import lowering, placement, types
+from jaxfused.fusion import placement, report, shards
 from jaxfused.fusion.launch import on_shards
 from jaxfused.fusion.route import Route
+from jaxfused.internals import lowering, types
 from jaxfused.pallas import executors, probe, symmetric
 from jaxfused.pallas.symmetric import Form
 

@@ -11,7 +11,7 @@ from typing import Any
 from jax.interpreters import mlir
 
 from jaxfused._warnings import warn
-from jaxfused.fusion.internals import lowering
+from jaxfused.internals import lowering
 from jaxfused.pallas.spec import Program
 
 _ATTRIBUTE = "jaxfused.report"

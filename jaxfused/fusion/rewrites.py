@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxfused.fusion import classify, conditionals, grouping
 from jaxfused.fusion.graph import Builder, Rewrite, Value, before
-from jaxfused.fusion.internals import types
+from jaxfused.internals import types
 from jaxfused.pallas import ops
 from jaxfused.pallas.spec import carrier
 

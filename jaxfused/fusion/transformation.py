@@ -1,6 +1,7 @@
 """`step` and `fuse`: "update, then apply" as one fused function, also behind optax's interface."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ from jaxfused import _trees
 from jaxfused.fusion import initial_state
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.function import call, fuse_fn
-from jaxfused.fusion.internals import jaxprs, tracers
+from jaxfused.fusion.memo import Memo, is_fixed
 from jaxfused.fusion.route import Implementation, Route
+from jaxfused.internals import jaxprs, tracers
 
 
 def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
@@ -121,6 +123,19 @@ def fuse(
     >>> print(optax.apply_updates(params, updates))
     [0.5 0.5]
     """
+    return _fuse(tx, implementation, None)
+
+
+def fuse_own(
+    make: Callable[..., optax.GradientTransformation], *args: Any, implementation: Implementation
+) -> optax.GradientTransformationExtraArgs:
+    """`fuse(make(*args))` for jaxfused's own maths, which depend on nothing but `args`."""
+    return _fuse(make(*args), implementation, Memo() if is_fixed(args) else None)
+
+
+def _fuse(
+    tx: optax.GradientTransformation, implementation: Implementation, memo: Memo | None
+) -> optax.GradientTransformationExtraArgs:
     routes.check_implementation(implementation)
     inner = checked(tx)
 
@@ -137,7 +152,7 @@ def fuse(
             miss = routes.NO_PARAMS if params is None else routes.OUTSIDE_JIT
             route = Route(implementation, miss if tracers.work() else routes.UNKNOWN_JAX)
         args = params, state, updates, extra_args
-        updates, sums, state = call(update_and_sum, args, {}, route, updates_first=True)
+        updates, sums, state = call(update_and_sum, args, {}, route, updates_first=True, memo=memo)
         if not look_ahead:
             return updates, state
         by_path, totals = _trees.by_path(params), iter(sums)

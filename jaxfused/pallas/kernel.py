@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxfused.pallas import buffers, memory, ops
+from jaxfused.internals import mosaic
+from jaxfused.pallas import memory, ops
 from jaxfused.pallas.scalars import pack, unpack
 from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
@@ -92,7 +93,7 @@ def _lower(
     sizes: tuple[int, ...],
     tables: tuple[tuple[str, int], ...],
     **context: Any,
-) -> buffers.Kernel:
+) -> mosaic.Kernel:
     """The kernel's buffers are the tables, each of `_columns` over the leaves, and the partials."""
     blocks, leaves, registers = first_blocks(sizes, tiling)[-1], len(sizes), _columns(program)
     starts = range(len(tables), len(tables) + leaves * len(registers), leaves)
@@ -121,7 +122,9 @@ def _lower(
         compiler_params=_PARAMS,
     )
     types = {dtype: jax.ShapeDtypeStruct((size,), dtype) for dtype, size in tables}
-    return buffers.lower(kernel, types, **context)
+    lowered = mosaic.lower(kernel, types, **context)
+    mosaic.compile_ahead(lowered)
+    return lowered
 
 
 def run(program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool) -> Results:

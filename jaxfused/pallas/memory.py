@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 from jaxlib.mlir.dialects import math as math_dialect
 
-from jaxfused.pallas import buffers
+from jaxfused.internals import mosaic
 from jaxfused.pallas.tiling import ALIGNMENT_BYTES, THREADS, Tiling, first_blocks, last_count
 
 Address = tuple[jax.Array, jax.Array]  # low word, high word
@@ -104,7 +104,7 @@ def locate(
     block: jax.Array,
     tiling: Tiling,
 ) -> Block:
-    """A column has a buffer for each leaf, and `shared` follows them. See `buffers.addresses`."""
+    """A column has a buffer for each leaf, and `shared` follows them. See `mosaic.addresses`."""
     firsts, pair = first_blocks(sizes, tiling), (_WORD, _WORD)
     # Addresses from fixed places stay in uniform registers. That takes longer to compile, and only
     # pays where instructions are the limit, as in the kernels that fetch ahead.
@@ -116,7 +116,7 @@ def locate(
     )
     def lookup(_: Any, block_word: Any) -> Any:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
-        number, table = block_word.registers.item(), buffers.addresses(shared.stop)
+        number, table = block_word.registers.item(), mosaic.addresses(shared.stop)
 
         def entry(index: ir.Value | int) -> ir.Value:
             return llvm.load(i64, utils.getelementptr(table, [index], i64))
@@ -167,11 +167,7 @@ def _alignment(dtype: np.dtype, tiling: Tiling) -> int:
 
 
 def _tile(registers: Sequence[ir.Value], dtype: np.dtype, tiling: Tiling) -> mgpu.FragmentedArray:
-    return mgpu.FragmentedArray(
-        _registers=np.array(registers, dtype=object),
-        _layout=layout(tiling).to_mgpu(),
-        _is_signed=utils.is_signed(dtype),
-    )
+    return mosaic.fragmented(registers, layout(tiling), dtype)
 
 
 def _tile_type(dtype: np.dtype, tiling: Tiling) -> Any:

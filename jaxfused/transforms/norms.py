@@ -35,8 +35,9 @@ def _three_sums(leaf: jax.Array, dtype: np.dtype) -> list[jax.Array]:
         return jax.tree.map(lax.add, _three_sums(leaf.real, dtype), _three_sums(leaf.imag, dtype))
     x, limits = jnp.asarray(leaf).astype(dtype), _RANGES[dtype]
     # Not `(x * s) ** 2`: on a single element XLA turns that into `x**2 * s**2`, which overflows.
-    scaled = (jnp.abs(x * s) * (jnp.abs(x) * s) for s in (limits.shrink, limits.grow))
-    return [jnp.sum(squares) for squares in (x * x, *scaled)]
+    factors, size = np.array([limits.shrink, limits.grow], dtype), lax.abs(x)
+    scaled = (lax.mul(lax.abs(lax.mul(x, s)), lax.mul(size, s)) for s in factors)
+    return [lax.reduce_sum(squares, range(x.ndim)) for squares in (lax.mul(x, x), *scaled)]
 
 
 def dtype_of(leaves: Sequence[Any]) -> np.dtype:

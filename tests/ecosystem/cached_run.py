@@ -6,6 +6,7 @@ It checks each mode's step at each learning rate, and prints as JSON which came 
 import contextlib
 import json
 import sys
+import threading
 
 import jax
 
@@ -21,7 +22,10 @@ def main(folder, kind, *rates):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     devices = jax.devices("cpu") if kind == "emulated" else jax.devices("cuda")[:1]
     events, hits = [], {}
-    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    jax.monitoring.register_event_listener(
+        lambda name, **_: events.append((name, threading.get_ident()))
+    )
+    hit = "/jax/compilation_cache/cache_hits", threading.get_ident()  # Not a lone kernel's.
     params, (grads,) = ref.problem([(8, 6), (8, 300)], steps=1)
     for rate in map(float, rates):
         expected = ref.with_optax(ref.optax_clip_adamw(rate), params, [grads])
@@ -30,7 +34,7 @@ def main(folder, kind, *rates):
             events.clear()
             with emulate_kernels() if kind == "emulated" else contextlib.nullcontext():
                 compiled = Backend(kind).compile(step, *args, launches=2, **options)
-            hits.setdefault(mode, []).append("/jax/compilation_cache/cache_hits" in events)
+            hits.setdefault(mode, []).append(hit in events)
             ref.assert_close(whole(compiled(*args)), expected)
     print(json.dumps(hits))
 

@@ -23,8 +23,8 @@ WRAPS = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "j
 def compilations():
     events = []
 
-    def listen(event, *_, **__):
-        if event == "/jax/core/compile/backend_compile_duration":
+    def listen(event, *_, fun_name="", **__):
+        if event == "/jax/core/compile/backend_compile_duration" and "ahead" not in fun_name:
             events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)

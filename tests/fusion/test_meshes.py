@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
-from jaxfused.fusion.internals import lowering
+from jaxfused.internals import lowering
 from tests.support import references as ref
 from tests.support.backends import first_step, kernel_aliases, lower_for_cuda, optax_step
 from tests.support.meshes import (

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jaxfused
-from jaxfused.fusion.internals import tracers
+from jaxfused.internals import tracers
 from tests.support import references as ref
 from tests.support.backends import optax_step
 from tests.support.optimizers import clip_adamw

@@ -12,7 +12,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from jaxfused.fusion import graph
-from jaxfused.fusion.internals import jaxprs
+from jaxfused.internals import jaxprs
 from jaxfused.transforms import orthogonalize
 from tests.support import references as ref
 from tests.support.backends import first_step

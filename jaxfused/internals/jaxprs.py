@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax._src import checkify
+from jax._src import checkify, config
 from jax._src.core import NamedAxisEffect
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
@@ -181,3 +181,8 @@ def register_call(primitive: core.Primitive, prune_rule: Callable[[list[bool], A
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, or run one by one."""
     return isinstance(core.find_top_trace(()), pe.DynamicJaxprTrace)
+
+
+def trace_context() -> Hashable:
+    """The settings that a trace depends on, such as x64 mode and the current mesh."""
+    return config.trace_context()

@@ -15,12 +15,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import builtin, llvm
 
-from jaxfused.pallas.spec import Columns
+Columns = Sequence[Sequence[jax.Array]]
+
+_COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jaxfused")
 
 
 def addresses(count: int) -> ir.Value:
@@ -39,6 +43,15 @@ def addresses(count: int) -> ir.Value:
         table = llvm.load(table_type, array, alignment=8)
     # Mosaic GPU takes this for an argument that is passed by value, as it does its own scratch.
     return builtin.UnrealizedConversionCastOp([array.type], [table]).result
+
+
+def fragmented(registers: Sequence[ir.Value], layout: Any, dtype: np.dtype) -> mgpu.FragmentedArray:
+    """The array of which each thread holds these registers."""
+    return mgpu.FragmentedArray(
+        _registers=np.array(registers, dtype=object),
+        _layout=layout.to_mgpu(),
+        _is_signed=mgpu.utils.is_signed(dtype),
+    )
 
 
 def _whole(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -74,6 +87,28 @@ class Kernel:
         call = jax.ffi.ffi_call(self.target, results, input_output_aliases=aliases)
         made, written = results_tree.unflatten(call(*operands, **self.configuration))
         return made, list(map(_whole, written))
+
+
+def _gpu() -> Any:
+    return jax.local_devices(backend="cuda")[0]
+
+
+def compile_ahead(kernel: Kernel) -> None:
+    """Starts to compile a kernel, while the rest of its program is lowered and optimized.
+
+    XLA would do that last, one kernel after another. Mosaic GPU keeps what it has compiled, so XLA
+    then finds it ready. The program made here never runs, and XLA repeats whatever fails in it.
+    """
+
+    def jaxfused_compile_ahead() -> Any:
+        call = jax.ffi.ffi_call(kernel.target, jax.ShapeDtypeStruct((1,), np.int32))
+        return call(**kernel.configuration)
+
+    def in_thread() -> None:
+        where = jax.sharding.SingleDeviceSharding(_gpu())
+        jax.jit(jaxfused_compile_ahead, out_shardings=where).lower().compile()
+
+    _COMPILERS.submit(in_thread)
 
 
 def _value(attribute: ir.Attribute) -> bytes | bool:

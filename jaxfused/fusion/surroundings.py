@@ -1,24 +1,17 @@
-"""What a lowering rule can learn about the program around its equation."""
+"""What the program around a fused function does with its operands and results."""
 
 import contextlib
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-from jax._src.interpreters.mlir import _platforms_for_eqn
 from jax.extend import core
 from jax.interpreters import mlir
-from jaxlib.mlir import ir
 
 from jaxfused.fusion import axis_orders
 from jaxfused.fusion.plan import Buffers
+from jaxfused.internals import lowering
 
-T = TypeVar("T")
-
-# What reading JAX's stack could raise on a version that is built otherwise. Only speed is at stake.
-UNKNOWN_JAX = AttributeError, LookupError, StopIteration, TypeError
 # These give a buffer a new name, if they keep its size. `pmap` drops and adds its axis with them.
 _RENAMES = {
     "optimization_barrier",
@@ -31,68 +24,13 @@ _RENAMES = {
 }
 
 
-def per_module(ctx: mlir.LoweringRuleContext, factory: Callable[[], T]) -> T:
-    """The one result of `factory` that all rules share while a module is lowered."""
-    cache = ctx.module_context.cached_primitive_lowerings
-    if factory not in cache:
-        cache[factory] = factory()
-    return cache[factory]
-
-
-def current_block() -> Any:
-    return ir.InsertionPoint.current.block
-
-
-def set_attribute(ctx: mlir.LoweringRuleContext, name: str, text: str) -> None:
-    ctx.module_context.module.operation.attributes[name] = ir.StringAttr.get(text)
-
-
-def get_attribute(module: Any, name: str) -> str | None:
-    attributes = module.operation.attributes
-    return ir.StringAttr(attributes[name]).value if name in attributes else None
-
-
-def platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
-    """What the equation is lowered for, which is the CPU where it is offloaded to the host."""
-    return tuple(_platforms_for_eqn(ctx))
-
-
-def is_for_gpu(ctx: mlir.LoweringRuleContext) -> bool:
-    return not {"cuda", "rocm"}.isdisjoint(platforms(ctx))
-
-
-def _frames() -> Iterator[FrameType]:
-    """The stack, up to the function that lowers the module.
-
-    A rule is told nothing of its callers, and their operations are not built yet, so this is the
-    only record of them.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = None if frame.f_code.co_name == "lower_jaxpr_to_module" else frame.f_back
-
-
-def enclosing() -> Iterator[tuple[Any, Any]]:
-    """Each jaxpr that is being lowered, and its current equation, from the innermost out."""
-    for frame in _frames():
-        if frame.f_code is mlir.jaxpr_subcomp.__code__:
-            yield frame.f_locals["jaxpr"], frame.f_locals["eqn"]
-
-
-def program_shardings() -> tuple[Sequence[Any], Sequence[Any]]:
-    """Those of the program's arguments, after its constants, and of its results."""
-    *_, outermost = _frames()
-    return outermost.f_locals["arg_shardings"] or (), outermost.f_locals["result_shardings"] or ()
-
-
 def innermost_branch() -> Any:
     """The jaxpr of the nearest branch of a `cond` around the equation, or None.
 
     A `cond` on a constant, as in `optax.MultiSteps`, does not count: XLA removes it at once.
     """
-    with contextlib.suppress(*UNKNOWN_JAX):
-        for (jaxpr, _), (_, caller) in itertools.pairwise(enclosing()):
+    with contextlib.suppress(*lowering.UNKNOWN_JAX):
+        for (jaxpr, _), (_, caller) in itertools.pairwise(lowering.enclosing()):
             if caller.primitive.name == "cond" and not isinstance(caller.invars[0], core.Literal):
                 return jaxpr
     return None
@@ -105,7 +43,7 @@ def _after(jaxpr: Any, eqn: Any) -> list[Any]:
 def selected_against_operands(ctx: mlir.LoweringRuleContext) -> list[Any]:
     """The types of the results that a later `where` sets against one of the operands."""
     try:
-        jaxpr, eqn = next(enclosing())
+        jaxpr, eqn = next(lowering.enclosing())
         operands, results = set(map(id, eqn.invars)), set(map(id, eqn.outvars))
         return [
             later.outvars[0].aval
@@ -114,22 +52,8 @@ def selected_against_operands(ctx: mlir.LoweringRuleContext) -> list[Any]:
             if not operands.isdisjoint(map(id, later.invars[1:]))
             and not results.isdisjoint(map(id, later.invars[1:]))
         ]
-    except UNKNOWN_JAX:
+    except lowering.UNKNOWN_JAX:
         return []
-
-
-def _of_main(module: Any, jaxpr: Any) -> Buffers:
-    """The donation marks on `main`, which takes tokens and constants before the jaxpr's inputs."""
-    main: Any = ir.SymbolTable(module.operation)["main"]
-    marks = list(main.attributes["arg_attrs"]) if "arg_attrs" in main.attributes else []
-    first_result = len(main.type.results) - len(jaxpr.outvars)
-    free, homes = set(), {}
-    for i, mark in enumerate(marks[len(marks) - len(jaxpr.invars) :]):
-        if "tf.aliasing_output" in mark:
-            homes[mark["tf.aliasing_output"].value - first_result] = i
-        if "tf.aliasing_output" in mark or "jax.buffer_donor" in mark:
-            free.add(i)
-    return Buffers(frozenset(free), homes)
 
 
 def _first_names(jaxpr: Any) -> dict[Any, Any]:
@@ -196,14 +120,14 @@ def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
     anywhere but in the donated buffer that JAX has paired with a result.
     """
     try:
-        levels = list(enclosing())[::-1]
-        found = _of_main(ctx.module_context.module, levels[0][0])
+        levels = list(lowering.enclosing())[::-1]
+        found = Buffers(*lowering.donations(ctx, levels[0][0]))
         for depth, (jaxpr, eqn) in enumerate(levels):
             if depth:
                 found = _of_callee(levels[depth - 1][1], jaxpr, found)
             found = _of_equation(jaxpr, eqn, found)
         if levels[-1][1].primitive is ctx.primitive:
             return Buffers(found.free, found.homes, _orders(levels))
-    except UNKNOWN_JAX:
+    except lowering.UNKNOWN_JAX:
         pass  # XLA keeps the guess below right, by copying.
     return Buffers(frozenset(range(len(ctx.avals_in))), {})

@@ -16,9 +16,9 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jaxfused.fusion import graph, shards
-from jaxfused.fusion.internals import lowering
 from jaxfused.fusion.regions import Regions
 from jaxfused.fusion.shards import Evidence, Hint, Placement
+from jaxfused.internals import lowering
 from jaxfused.pallas import ops
 
 _ELEMENTWISE = {*ops.NAMES, "add_any", "reduce_precision", "jaxfused_missed"}

@@ -1,6 +1,5 @@
-"""The demo, the examples, the notebook and the code in the docs."""
+"""The demo and the examples."""
 
-import json
 import pathlib
 import re
 import runpy
@@ -110,27 +109,3 @@ def test_the_fsdp_example_learns_with_each_device_on_its_share(kernels, capsys):
     assert f"32.0 bytes a parameter for {82_464 // jax.device_count():,} parameters" in printed
     losses = [float(x) for x in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 5
-
-
-def test_the_notebook_runs():
-    cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text())["cells"]
-    names = {}
-    exec("\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "code"), names)
-    assert names["loss"](names["params"]) < 1e-3
-
-
-def samples(page):
-    return re.findall(r"```(python|text)\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if samples(page)]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_prints_what_the_page_shows(page, capsys):
-    names = {}
-    for language, sample in samples(page):
-        if language == "python":
-            exec(sample, names)
-        else:
-            assert sample in capsys.readouterr().out

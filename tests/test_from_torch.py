@@ -1,6 +1,7 @@
 """What docs/from-torch.md says, against torch itself."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -13,9 +14,6 @@ import jaxfused
 from tests.support import references as ref
 from tests.support.pages import ROOT, run_samples
 
-torch = pytest.importorskip("torch")
-optim = torch.optim
-
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 PAGE = ROOT / "docs" / "from-torch.md"
@@ -24,7 +22,20 @@ RNG = np.random.default_rng(0)
 START, *GRADIENTS = RNG.normal(size=(5, 12, 4)).astype("float32")
 
 
+@pytest.fixture
+def torch():
+    """Imported late, since that takes seconds."""
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def optim(torch):
+    return torch.optim
+
+
 def in_torch(make, start, gradients, dtype=None, before_step=lambda optimizer, n: None):
+    import torch
+
     param = torch.tensor(start, dtype=dtype)
     optimizer = make([param])
     for n, grad in enumerate(gradients):
@@ -50,7 +61,7 @@ def gap(make, tx, start=START, gradients=GRADIENTS, **options):
 
 
 @pytest.mark.parametrize(("theirs", "ours"), RECIPES, ids=[theirs for theirs, _ in RECIPES])
-def test_a_row_of_the_table_has_torchs_numbers(theirs, ours):
+def test_a_row_of_the_table_has_torchs_numbers(optim, theirs, ours):
     values = {"lr": 0.1, "wd": 0.3, "optax": optax}
     tx = eval(ours, vars(jaxfused) | values)
     # Some gradients are small enough for `eps` to matter.
@@ -59,7 +70,7 @@ def test_a_row_of_the_table_has_torchs_numbers(theirs, ours):
     assert gap(make, tx, gradients=gradients) < 2e-4
 
 
-def test_the_sample_is_torchs_loop():
+def test_the_sample_is_torchs_loop(torch, optim):
     param = torch.zeros(4, requires_grad=True)
     optimizer = optim.AdamW([param], lr=0.1)
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
@@ -73,7 +84,7 @@ def test_the_sample_is_torchs_loop():
     ref.assert_close(run_samples(PAGE)[0]["params"]["w"], param.detach().numpy(), 1e-4)
 
 
-def test_amsgrad_and_nadam_are_other_rules():
+def test_amsgrad_and_nadam_are_other_rules(optim):
     gradients = [10 * GRADIENTS[0], *GRADIENTS]
 
     def torchs(params):
@@ -87,7 +98,7 @@ def test_amsgrad_and_nadam_are_other_rules():
     assert gap(lambda p: optim.NAdam(p, 0.1), jaxfused.adam(0.1, nesterov=True)) > 0.1
 
 
-def test_rmsprops_momentum_keeps_past_rates():
+def test_rmsprops_momentum_keeps_past_rates(optim):
     def stop(optimizer, n):
         optimizer.param_groups[0]["lr"] = 0.1 * (n == 0)
 
@@ -96,7 +107,7 @@ def test_rmsprops_momentum_keeps_past_rates():
     assert [theirs.item(), here(tx, [0.0], [[1.0]] * 2)[0].item()] == pytest.approx([-1, -1.5])
 
 
-def test_a_missing_gradient():
+def test_a_missing_gradient(optim):
     tx = jaxfused.adamw(0.5, weight_decay=1.0)
     theirs, state = in_torch(lambda p: optim.AdamW(p, 0.5, weight_decay=1.0), [1.0], [None])
     assert theirs.item() == 1 and "step" not in state
@@ -106,7 +117,7 @@ def test_a_missing_gradient():
 
 
 @pytest.mark.parametrize(("size", "limit", "torchs_share"), [(1e-6, 1e-6, 5 / 6), (1e19, 1.0, 0)])
-def test_the_clip(size, limit, torchs_share):
+def test_the_clip(torch, size, limit, torchs_share):
     param, grad, clipped = torch.zeros(2), [3 * size, 4 * size], limit * np.array([0.6, 0.8])
     param.grad = torch.tensor(grad)
     torch.nn.utils.clip_grad_norm_([param], limit)
@@ -114,7 +125,7 @@ def test_the_clip(size, limit, torchs_share):
     ref.assert_close(jaxfused.clip_by_global_norm(limit).update(jnp.array(grad), ())[0], clipped)
 
 
-def test_the_dynamic_scale():
+def test_the_dynamic_scale(torch, optim):
     scaler, param = torch.amp.GradScaler("cpu"), torch.zeros(1, requires_grad=True)
     settings = scaler.get_growth_interval(), scaler.get_growth_factor(), scaler.get_backoff_factor()
     assert dataclasses.astuple(jaxfused.DynamicScale()) == (scaler.get_scale(), *settings)
@@ -130,7 +141,7 @@ def test_the_dynamic_scale():
     assert [optax.tree.get(state, name) for name in ("loss_scale", "count")] == [2**-14, 0]
 
 
-def test_16_bit_parameters():
+def test_16_bit_parameters(torch, optim):
     assert in_torch(optim.Adam, [1.0], [[1e-4]], torch.float16)[0].isinf()
     assert here(jaxfused.adam(0.25), [1.0], [[1e-4]], "float16")[0] == 0.75
     start, gradients = [0.0] * 64, [np.linspace(1, 2, 64)] * 1000
@@ -142,26 +153,26 @@ def test_16_bit_parameters():
 
 
 @pytest.mark.parametrize(
-    ("make", "tx"),
+    ("name", "options", "tx"),
     [
-        (lambda p: optim.Adam(p, 1), jaxfused.adam(1)),
-        (lambda p: optim.Adagrad(p, 1), jaxfused.adagrad(1, 0)),
-        (lambda p: optim.RMSprop(p, 1, alpha=0), jaxfused.rmsprop(1, decay=0)),
+        ("Adam", {}, jaxfused.adam(1)),
+        ("Adagrad", {}, jaxfused.adagrad(1, 0)),
+        ("RMSprop", {"alpha": 0}, jaxfused.rmsprop(1, decay=0)),
     ],
-    ids=["adam", "adagrad", "rmsprop"],
 )
-def test_complex_parameters(make, tx):
+def test_complex_parameters(optim, name, options, tx):
+    make = functools.partial(getattr(optim, name), lr=1, **options)
     assert in_torch(make, [0j], [[3 + 4j]])[0].item() == pytest.approx(-1 - 1j, rel=1e-4)
     assert here(tx, [0j], [[3 + 4j]])[0].item() == pytest.approx(-0.6 - 0.8j, rel=1e-4)
 
 
-def test_complex_gradients_are_conjugates():
+def test_complex_gradients_are_conjugates(torch):
     param = torch.tensor(3 + 4j, requires_grad=True)
     param.abs().backward()
     assert jax.grad(jnp.abs)(3 + 4j).item() == pytest.approx(param.grad.item().conjugate())
 
 
-def test_adagrad_without_eps():
+def test_adagrad_without_eps(optim):
     assert in_torch(lambda p: optim.Adagrad(p, eps=0), [1.0], [[0.0]])[0].isnan()
     assert here(jaxfused.adagrad(0.1, 0, 0, eps_in_sqrt=False), [1.0], [[0.0]])[0] == 1
 
@@ -178,7 +189,7 @@ def test_adagrad_without_eps():
         ("RMSprop", {"alpha": 2}, False),
     ],
 )
-def test_only_one_side_refuses(name, options, torch_refuses):
+def test_only_one_side_refuses(torch, optim, name, options, torch_refuses):
     names = {"lr": "learning_rate", "alpha": "decay"}
     renamed = {names.get(key, key): x for key, x in ({"lr": 1} | options).items()}
     makers = [
@@ -190,9 +201,10 @@ def test_only_one_side_refuses(name, options, torch_refuses):
         makers[torch_refuses]()
 
 
-@pytest.mark.skipif(not hasattr(optim, "Muon"), reason="needs torch 2.9 or later")
-def test_muon():
+def test_muon(torch, optim):
     """torch's bfloat16 iteration is a few percent from float32's."""
+    if not hasattr(optim, "Muon"):
+        pytest.skip("this torch has no Muon")
     order = {"muon_weight_dimension_numbers": optax.contrib.MuonDimensionNumbers(1, 0)}
 
     def muon_gap(theirs, **ours):

@@ -1,5 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
+# uv, where there is one, installs several times as fast as pip. `make UV=` takes pip.
+UV ?= $(shell command -v uv)
+INSTALL = $(if $(UV),$(UV) pip install --python $(VENV),$(VENV)/bin/python -m pip install --no-compile)
 # The CUDA extra follows the driver: CUDA 13 needs version 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
@@ -10,7 +13,7 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
 ROUTES ?= tests/fusion tests/pallas
 
-.PHONY: setup demo test test-routes test-optax lint check bench
+.PHONY: setup demo test test-routes test-optax test-package lint check bench
 
 setup: $(READY)
 
@@ -27,6 +30,9 @@ test-routes: $(READY)
 test-optax: $(READY)
 	$(VENV)/bin/python -m tests.optax_suite $(PYTEST_FLAGS) $(ARGS)
 
+test-package:
+	PYTHON='$(PYTHON)' UV='$(UV)' .ci/check-package
+
 lint: $(READY)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -38,6 +44,6 @@ bench: $(READY)
 	$(VENV)/bin/python -m jaxfused.bench $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -q --no-compile -c constraints.txt -e '.[$(EXTRAS)]' $(if $(JAX),'jax==$(JAX).*')
+	$(if $(UV),$(UV) venv -q --seed --allow-existing --python $(PYTHON),$(PYTHON) -m venv) $(VENV)
+	$(INSTALL) -q -c constraints.txt -e '.[$(EXTRAS)]' $(if $(JAX),'jax==$(JAX).*')
 	touch $@

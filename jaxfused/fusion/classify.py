@@ -1,6 +1,7 @@
 """Passes that decide which nodes of a graph the kernels take, and say why they leave the rest."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -110,9 +111,10 @@ def classify(graph: Graph) -> None:
     # A kernel for the real steps in a complex leaf's update would only force them into memory.
     on_complex = _complex_work(graph.nodes)
     candidates = [node for node in graph.nodes if node not in on_complex]
+    is_map = functools.cache(is_elementwise)  # Leaves of one shape ask the same.
     for node in candidates:
-        operands, results = ([v.aval for v in vs] for vs in (node.inputs, node.outputs))
-        if is_elementwise(node.name, operands, results):
+        operands, results = (tuple([v.aval for v in vs]) for vs in (node.inputs, node.outputs))
+        if is_map(node.name, operands, results):
             node.kind = Kind.MAP
     graph.uniform = _uniform_values(graph.nodes)
     for node in candidates:

@@ -13,7 +13,7 @@ from jaxfused.internals import types
 from jaxfused.pallas import ops
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after
-# differentiation, so custom derivatives and rematerialisation no longer matter.
+# differentiation and `vmap`, so custom rules and rematerialisation no longer matter.
 CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
@@ -22,6 +22,7 @@ CALLS = {
     "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
     "jaxfused": "jaxpr",
 }
 # Calls that are one operation of the kernels, by the name of their function.

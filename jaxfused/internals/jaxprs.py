@@ -150,8 +150,9 @@ def fingerprint(closed: Any) -> Hashable:
 
         def of_eqn(eqn: Any) -> Hashable:
             params = eqn.params
-            if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-                params = {"call_jaxpr": params["call_jaxpr"]}  # The rules are new at each trace.
+            if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"):
+                # Their rules are new at each trace.
+                params = {k: v for k, v in params.items() if isinstance(v, _JAXPRS)}
             return eqn.primitive, of_param(tuple(params.items())), *map(of_atom, eqn.invars)
 
         return (

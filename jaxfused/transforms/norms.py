@@ -25,6 +25,8 @@ _RANGES = {
     np.dtype(np.float64): _Range(2.0**-560, 2.0**600, 2.0**-800),
 }
 
+_JOINED_ELEMENTS = 2**21  # Copying a leaf of this size takes about as long as a launch.
+
 Measure = Callable[[Sequence[Any]], tuple[jax.Array, jax.Array]]
 
 
@@ -52,14 +54,42 @@ def scaled_norm(
     return _scaled_norm(devices.spread(leaves, axis_name), leaves)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scaled_norm(spread: devices.Spread, leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+def _totals(spread: devices.Spread, leaves: Sequence[Any]) -> list[jax.Array]:
     dtype = dtype_of(leaves)
-    zero, limits = jnp.zeros((), dtype), _RANGES[dtype]
     # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
     # leaves takes minutes to compile. On JAX 0.10's CPU back end it does so all the same.
     sums = lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves])
-    plain, shrunk, grown = (spread.total([three[i] for three in sums], zero) for i in range(3))
+    return [spread.total([three[i] for three in sums], jnp.zeros((), dtype)) for i in range(3)]
+
+
+@jax.custom_batching.custom_vmap
+def _local_totals(leaves: Sequence[Any]) -> list[jax.Array]:
+    return _totals(devices.spread(leaves, None), leaves)
+
+
+@_local_totals.def_vmap
+def _batched_totals(size: int, batched: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    """Under `vmap` XLA does the sums, in a launch for each leaf. So small leaves are joined."""
+
+    def is_small(leaf: jax.Array) -> bool:
+        elements = size * leaf.size  # Not an int if a shape is symbolic.
+        return isinstance(elements, int) and elements <= _JOINED_ELEMENTS and jnp.isrealobj(leaf)
+
+    def totals(leaves: Sequence[Any]) -> list[jax.Array]:
+        dtype, arrays = dtype_of(leaves), list(map(jnp.asarray, leaves))
+        small = [x.ravel().astype(dtype) for x in arrays if is_small(x)]
+        parts = [x for x in arrays if not is_small(x)] + ([jnp.concatenate(small)] if small else [])
+        return _totals(devices.spread(parts, None), parts)
+
+    axes = [0 if is_batched else None for is_batched in batched[0]]
+    return jax.vmap(totals, (axes,))(leaves), [True] * 3
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scaled_norm(spread: devices.Spread, leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+    on_a_mesh = spread.axes or not all(jax.typeof(x).sharding.mesh.empty for x in leaves)
+    plain, shrunk, grown = _totals(spread, leaves) if on_a_mesh else _local_totals(list(leaves))
+    limits = _RANGES[dtype_of(leaves)]
 
     def pick(if_huge: Any, if_tiny: Any, otherwise: Any) -> jax.Array:
         finite = jnp.where(plain < limits.tiny, if_tiny, otherwise)

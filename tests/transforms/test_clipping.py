@@ -128,3 +128,30 @@ def test_second_and_complex_derivatives_are_optaxs(standard_promotion):
         (jax.hessian(f)(x), jax.grad(f)(z)) for f in (jaxfused.global_norm, optax.tree.norm)
     )
     ref.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_norms_under_vmap_take_every_kind_of_leaf_over_the_whole_range(inner):
+    scales, rng = np.array([[1e-30, 1.0], [1e30, 0.0]]), np.random.default_rng(0)
+
+    def draw(shape, dtype):
+        return np.multiply.outer(scales, rng.normal(size=shape)).astype(dtype)
+
+    mapped = [draw((3, 5), "float32"), draw((7,), jnp.bfloat16), draw((), "float32")]
+    mapped += [draw((0,), "float32"), 1j * draw((2,), "complex64"), draw((2**20,), "float32")]
+    shared = np.full(4, 1e-27, "float32")
+    norm = inner(lambda mapped: jaxfused.global_norm([*mapped, shared], implementation="xla"))
+    squares = (np.abs(x.astype("complex128")).reshape(2, 2, -1) ** 2 for x in mapped)
+    expected = np.sqrt(sum(x.sum(2) for x in squares) + 4 * float(shared[0]) ** 2)
+    np.testing.assert_allclose(jax.vmap(jax.vmap(norm))(mapped), expected, rtol=1e-5)
+    row = [x[1] for x in mapped]
+    np.testing.assert_allclose(jax.vmap(norm)(row), expected[1], rtol=1e-5)
+
+
+def test_small_leaves_share_their_sums_under_vmap():
+    def sums(size):
+        leaves = [jax.ShapeDtypeStruct((256, size + i), "float32") for i in range(4)]
+        norm = jax.jit(lambda leaves: jaxfused.global_norm(leaves, implementation="xla"))
+        return jax.jit(jax.vmap(norm)).lower(leaves).as_text().count("stablehlo.reduce")
+
+    assert (sums(10), sums(10_000)) == (3, 12)

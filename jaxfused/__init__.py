@@ -1,21 +1,7 @@
 """optax's optimizers on in-place GPU kernels. Only the names below are public."""
 
-from jaxfused._api.adam_family import adam, adamw, adan, amsgrad, lamb, scale_by_adam
-from jaxfused._api.gradients import clip_by_global_norm, global_norm, skip_nonfinite
-from jaxfused._api.memory import (
-    compact,
-    from_compact,
-    master_weights,
-    stochastic_rounding,
-    to_compact,
-)
-from jaxfused._api.muon import muon
-from jaxfused._api.other_optimizers import adagrad, lion, rmsprop, set_to_zero, sgd
-from jaxfused._warnings import NotFusedWarning
-from jaxfused.fusion.explanation import explain
-from jaxfused.fusion.function import fuse_fn
-from jaxfused.fusion.transformation import fuse, step
-from jaxfused.transforms.guard import DynamicScale
+# ruff: noqa: F403, F405
+import typing as _typing
 
 __version__ = "0.1.0"
 
@@ -47,3 +33,19 @@ __all__ = [
     "stochastic_rounding",
     "to_compact",
 ]
+
+
+if _typing.TYPE_CHECKING:
+    from jaxfused._public import *
+else:
+
+    def __getattr__(name: str) -> object:
+        """The code loads at the first use, since `jax.extend` brings parts of Pallas with it."""
+        if name not in __all__:
+            raise AttributeError(f"module 'jaxfused' has no attribute {name!r}")
+        from jaxfused import _public
+
+        return globals().setdefault(name, getattr(_public, name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, *(name for name in globals() if name.startswith("__"))]

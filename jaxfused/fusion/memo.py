@@ -27,6 +27,10 @@ class Memo:
     def __init__(self) -> None:
         self._traces: dict[Any, Traced] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Traces cannot be pickled, and an optimizer that is sent elsewhere needs none."""
+        return Memo, ()
+
     def get(
         self,
         arrays: Sequence[Any],

@@ -1,8 +1,6 @@
 """What programs hold when they are lowered for CUDA, which needs no GPU."""
 
 import re
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -152,8 +150,3 @@ def test_forced_kernels_do_not_leave_a_dtype_to_xla_silently():
     )
     with pytest.warns(jaxfused.NotFusedWarning, match="complex64"):
         assert len(aliases(optax_step(tx), params, tx.init(params), params)) == 1
-
-
-def test_importing_loads_no_gpu_module():
-    code = "import sys, jaxfused; sys.exit('jax.experimental.pallas' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -79,3 +79,10 @@ def test_a_setting_that_changes_the_trace_is_followed():
     with jax.enable_x64():
         wide = jnp.ones(2, "float64")
         assert updates_of(tx, wide, wide).tolist() == [-0.1, -0.1]
+
+
+def test_a_used_optimizer_can_be_sent_to_another_process():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    tx, x = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adam(0.1)), jnp.ones(2)
+    expected = updates_of(tx, x, x)
+    ref.assert_same_bits(updates_of(cloudpickle.loads(cloudpickle.dumps(tx)), x, x), expected)

@@ -1,6 +1,7 @@
 """optax's optimizers on in-place GPU kernels. Only the names below are public."""
 
 # ruff: noqa: F403, F405
+import sys as _sys
 import typing as _typing
 
 __version__ = "0.1.0"
@@ -42,7 +43,9 @@ else:
     def __getattr__(name: str) -> object:
         """The code loads at the first use, since `jax.extend` brings parts of Pallas with it."""
         if name not in __all__:
-            raise AttributeError(f"module 'jaxfused' has no attribute {name!r}")
+            theirs = not name.startswith("_") and hasattr(_sys.modules.get("optax"), name)
+            hint = f". Use `optax.{name}`, which works with jaxfused." if theirs else ""
+            raise AttributeError(f"module 'jaxfused' has no attribute {name!r}{hint}")
         from jaxfused import _public
 
         return globals().setdefault(name, getattr(_public, name))

@@ -88,7 +88,8 @@ def check_paths(grads: Any, other: Any, name: str) -> None:
         if grad is not None and path not in others:
             raise ValueError(
                 f"`grads{keystr(path)}` has no counterpart in `{name}`. "
-                "Gradients, parameters and state must come from the same tree."
+                "Gradients, parameters and state must come from the same tree, and in the order "
+                "`grads, state, params`."
             )
     for path, leaf in others.items():
         if is_array(leaf) and not any(path[:n] in given for n in range(len(path), -1, -1)):

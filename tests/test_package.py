@@ -9,6 +9,7 @@ import sys
 import types
 
 import jax
+import optax
 import pytest
 
 import jaxfused
@@ -141,3 +142,15 @@ def test_the_command_finds_the_kernels_working():
     output = subprocess.check_output([sys.executable, "-m", "jaxfused"], cwd=ROOT, text=True)
     assert "The kernels run here" in output
     assert ("16 bits runs too" in output) == probe.is_hopper()
+
+
+def test_a_new_users_slips_get_their_cure(standard_promotion):
+    tx, params = jaxfused.adamw(1e-3), {"w": jax.numpy.ones(2)}
+    with pytest.raises(AttributeError, match=r"Use `optax\.chain`"):
+        _ = jaxfused.chain
+    with pytest.raises(ValueError, match="order `grads, state, params`"):
+        jaxfused.step(tx, params, params, tx.init(params))
+    for adamw in jaxfused.adamw, optax.adamw:
+        with pytest.raises(TypeError, match="got `adamw` itself"):
+            jaxfused.explain(adamw, params)
+    assert "`jaxfused.fuse`" in repr(jaxfused.explain(optax.adamw(1e-3), params))

@@ -126,5 +126,10 @@ def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
     Nothing is rounded: these are the values that the inner transformation would see next. The
     parameters are new arrays, so they outlive a step that donates `params`. Arrays of `state` that
     need no conversion are shared.
+
+    >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(1, "bfloat16")
+    >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
+    >>> print(params, jaxfused.from_compact(params, state)[0])
+    [1] [0.99902344]
     """
     return conversion.from_compact(params, state)

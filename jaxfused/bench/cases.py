@@ -188,7 +188,7 @@ CASES: dict[str, TreeCase | PerceptronCase | TrainCase | formats.FormatCase] = {
     "gpt2-eager": EagerCase(trees.gpt2),
     "mlp": TreeCase(trees.mlp),
     "mlp-eager": EagerCase(trees.mlp),
-    "mlp-eager-schedule": EagerCase(trees.mlp, workloads.SCHEDULED),
+    "mlp-eager-lambda": EagerCase(trees.mlp, workloads.SCHEDULED),
     **{f"gpt2-{name}": TreeCase(trees.gpt2, workload) for name, workload in workloads.MORE.items()},
     **{
         f"mesh-{name}": TreeCase(trees.gpt2, workload)

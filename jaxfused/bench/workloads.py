@@ -170,7 +170,7 @@ _TORCH_SGD = {"lr": _SGD_RATE, "fused": True}
 
 ADAMW = Workload(_named("adamw", _RATE, weight_decay=_WEIGHT_DECAY), 7, Peer("AdamW", _TORCH_ADAMW))
 CLIP_ADAMW = Workload(_from_each_library(clip_adamw), 8, Peer("AdamW", _TORCH_ADAMW, _MAX_NORM))
-SCHEDULED = Workload(_named("adamw", optax.cosine_decay_schedule(_RATE, 10_000)), None)
+SCHEDULED = Workload(_named("adamw", lambda count: _RATE * 0.999**count), None)
 MORE = {
     "sgd": Workload(_from_each_library(plain_sgd), 3, Peer("SGD", _TORCH_SGD)),
     "momentum": Workload(

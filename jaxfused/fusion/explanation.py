@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import html
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from jaxfused.pallas import probe
 
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
 _TEXT_COLUMNS = (3, 4)
+_LIBRARIES = ("jaxfused", "optax")
 
 
 def _dtypes(names: Sequence[str]) -> str:
@@ -84,7 +86,10 @@ class Explanation:
     def _notes(self) -> list[str]:
         notes = list(self.not_fused)
         if not self.launches and not notes:
-            notes.append("Nothing here gives jaxfused arrays to work on.")
+            notes.append(
+                "Nothing here gives jaxfused arrays to work on. "
+                "Use one of its optimizers, or wrap yours in `jaxfused.fuse`."
+            )
         for name, paths in self.groups.items():
             listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
             notes.append(f"{name.capitalize()} takes {listed}.")
@@ -161,6 +166,13 @@ def _trace_function(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return jax.jit(call, donate_argnums=numbers).trace(*arrays)
 
 
+def _makes_a_transformation(target: Any) -> bool:
+    """Whether this is a function such as `adamw`, ours or optax's."""
+    if not inspect.isfunction(target) or str(target.__module__).split(".")[0] not in _LIBRARIES:
+        return False
+    return "GradientTransformation" in str(inspect.signature(target).return_annotation)
+
+
 def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """What a step lowers to on an NVIDIA GPU. Nothing is run, and no GPU is needed.
 
@@ -183,6 +195,11 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
                     f"but got {len(args)} arguments after `tx`."
                 )
             traced = _trace_optimizer(target, *args, **kwargs)
+        elif _makes_a_transformation(target):
+            raise TypeError(
+                f"`explain` needs a gradient transformation, but got `{target.__name__}` itself. "
+                "Call it with its hyperparameters first."
+            )
         elif callable(target):
             traced = _trace_function(target, args, kwargs)
         else:

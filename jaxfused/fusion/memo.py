@@ -1,5 +1,6 @@
 """Keeps traces for calls outside `jit`, where tracing takes far longer than the step."""
 
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,22 +15,29 @@ Traced = Callable[..., Any]
 _MOST_TRACES = 8
 
 
-def is_fixed(argument: Any) -> bool:
-    """Whether a value can never change, as an array, a dict or a schedule's answer could."""
-    if isinstance(argument, tuple):
-        return all(map(is_fixed, argument))
-    return argument is None or isinstance(argument, int | float | str | type | np.dtype | np.number)
+def _snapshot(x: Any) -> Hashable:
+    """A value that is equal for as long as a setting means the same. Raises if there is none."""
+    if x is None or isinstance(x, int | float | str | type | np.dtype | np.number):
+        return x
+    if isinstance(x, tuple | list | dict):
+        return tuple(map(_snapshot, x.items() if isinstance(x, dict) else x))
+    if isinstance(x, types.FunctionType):
+        module = x.__globals__.get("__name__", "")
+        if module.startswith("optax.schedules."):  # These read nothing but their closure.
+            return x, _snapshot([cell.cell_contents for cell in x.__closure__ or ()])
+    raise TypeError("An array, an object or a user's function can change unseen.")
 
 
 class Memo:
-    """The traces of one function, which must depend on nothing but its arguments."""
+    """The traces of one function, which must depend on nothing but its arguments and `settings`."""
 
-    def __init__(self) -> None:
-        self._traces: dict[Any, Traced] = {}
+    def __init__(self, *settings: Any) -> None:
+        self._settings = settings
+        self._traces: dict[Hashable, Traced] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Traces cannot be pickled, and an optimizer that is sent elsewhere needs none."""
-        return Memo, ()
+        return Memo, self._settings
 
     def get(
         self,
@@ -44,13 +52,16 @@ class Memo:
             return trace()
         first: dict[int, int] = {}  # An array that is passed twice is one input of the trace.
         kinds = tuple((jax.typeof(x), first.setdefault(id(x), i)) for i, x in enumerate(arrays))
-        key = skeleton.structure, kinds, how, jaxprs.trace_context()
+        key: Hashable
         try:
+            key = skeleton.structure, kinds, how, _snapshot(self._settings), jaxprs.trace_context()
             found = self._traces.get(key)
-        except (TypeError, ValueError):  # A node's static fields cannot be compared.
-            return trace()
+        except (TypeError, ValueError):  # A setting or a node's static field cannot be compared.
+            key = found = None
         if found is None:
-            if len(self._traces) >= _MOST_TRACES:
-                self._traces.clear()
-            found = self._traces[key] = trace()
+            found = trace()
+            if key is not None:
+                if len(self._traces) >= _MOST_TRACES:
+                    self._traces.clear()
+                self._traces[key] = found
         return found

@@ -13,7 +13,7 @@ from jaxfused import _trees
 from jaxfused.fusion import initial_state
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.function import call, fuse_fn
-from jaxfused.fusion.memo import Memo, is_fixed
+from jaxfused.fusion.memo import Memo
 from jaxfused.fusion.route import Implementation, Route
 from jaxfused.internals import jaxprs, tracers
 
@@ -130,7 +130,7 @@ def fuse_own(
     make: Callable[..., optax.GradientTransformation], *args: Any, implementation: Implementation
 ) -> optax.GradientTransformationExtraArgs:
     """`fuse(make(*args))` for jaxfused's own maths, which depend on nothing but `args`."""
-    return _fuse(make(*args), implementation, Memo() if is_fixed(args) else None)
+    return _fuse(make(*args), implementation, Memo(*args))
 
 
 def _fuse(

@@ -1,5 +1,6 @@
 """Outside `jit` a built-in optimizer is traced once, and that never gives a stale result."""
 
+import functools
 import gc
 import weakref
 
@@ -20,10 +21,11 @@ def updates_of(tx, grads, params):
     return tx.update(grads, tx.init(params), params)[0]
 
 
-def test_equal_calls_are_traced_once(monkeypatch):
+@pytest.mark.parametrize("rate", [0.1, optax.warmup_cosine_decay_schedule(0.1, 0.2, 2, 9)])
+def test_equal_calls_are_traced_once(monkeypatch, rate):
     traces, rates = [], leafwise.rates
     monkeypatch.setattr(leafwise, "rates", lambda **decays: traces.append(1) or rates(**decays))
-    tx, theirs = jaxfused.adamw(0.1), optax.adamw(0.1)
+    tx, theirs = jaxfused.adamw(rate), optax.adamw(rate)
     for x in jnp.array([[1.0, 2.0], [3.0, -4.0], [-5.0, 6.0]]):
         ref.assert_close(updates_of(tx, x, 2 * x), updates_of(theirs, x, 2 * x))
     assert len(traces) == 1
@@ -43,14 +45,23 @@ def test_each_kind_of_argument_gets_its_own_trace():
     assert updates_of(ours, narrow, narrow).dtype == "bfloat16"
 
 
-@pytest.mark.parametrize("changing", ["schedule", "array", "mask"])
+@pytest.mark.parametrize("changing", ["schedule", "wrapped", "joined", "list", "array", "mask"])
 def test_what_can_change_is_read_at_each_call(changing):
     rate, mask = np.array(1.0, "float32"), {"w": True}
-    given = {"schedule": lambda _: float(rate), "array": rate, "mask": 1.0}[changing]
+    one, zero = map(optax.linear_schedule, (1.0, 0.0), (1.0, 0.0), (9, 9))
+    schedules = [one, zero]
+    given = {
+        "schedule": lambda _: float(rate),
+        "wrapped": functools.wraps(one)(lambda _: float(rate)),
+        "joined": optax.join_schedules([lambda _: float(rate), zero], [5]),
+        "list": optax.join_schedules(schedules, [5]),
+        "array": rate,
+        "mask": 1.0,
+    }[changing]
     tx = jaxfused.adamw(1.0, weight_decay=given, mask=mask if changing == "mask" else None)
     grads, params = {"w": jnp.zeros(2)}, {"w": jnp.ones(2)}
     assert updates_of(tx, grads, params)["w"].tolist() == [-1, -1]
-    rate[...], mask["w"] = 0, False
+    rate[...], mask["w"], schedules[0] = 0, False, zero
     assert updates_of(tx, grads, params)["w"].tolist() == [0, 0]
 
 

@@ -15,7 +15,7 @@ import pytest
 import jaxfused
 from jaxfused import __main__ as command
 from jaxfused import _public
-from jaxfused.pallas import probe
+from jaxfused.pallas import cards, probe
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = {
@@ -114,7 +114,7 @@ def test_a_type_checker_sees_the_signatures(tmp_path):
 def test_the_command_says_why_there_is_no_gpu(
     monkeypatch, capsys, platforms, visible, driver, packages, reason
 ):
-    monkeypatch.setattr(probe, "gpus", list)
+    monkeypatch.setattr(cards, "gpus", list)
     monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": platforms})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(command.shutil, "which", lambda _: driver)
@@ -128,7 +128,7 @@ def test_the_command_says_why_there_is_no_gpu(
 
 
 def test_the_command_reports_versions_devices_and_a_failed_probe(monkeypatch, capsys):
-    monkeypatch.setattr(probe, "gpus", jax.devices)
+    monkeypatch.setattr(cards, "gpus", jax.devices)
     monkeypatch.setattr(probe, "failure", lambda: "a probe launch gave a wrong result")
     command.main([])
     versions, devices, verdict, _ = capsys.readouterr().out.splitlines()
@@ -141,7 +141,7 @@ def test_the_command_reports_versions_devices_and_a_failed_probe(monkeypatch, ca
 def test_the_command_finds_the_kernels_working():
     output = subprocess.check_output([sys.executable, "-m", "jaxfused"], cwd=ROOT, text=True)
     assert "The kernels run here" in output
-    assert ("16 bits runs too" in output) == probe.is_hopper()
+    assert ("16 bits runs too" in output) == cards.is_hopper()
 
 
 def test_a_new_users_slips_get_their_cure(standard_promotion):

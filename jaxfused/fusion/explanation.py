@@ -16,7 +16,7 @@ from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion import report
 from jaxfused.fusion.report import LaunchFacts
 from jaxfused.fusion.transformation import checked
-from jaxfused.pallas import probe
+from jaxfused.pallas import cards, probe
 
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
 _TEXT_COLUMNS = (3, 4)
@@ -211,7 +211,7 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         tuple(found.launches),
         found.parameters or sum(launch.elements for launch in found.launches),
         tuple(found.not_fused),
-        runs_here=bool(probe.gpus()) and probe.failure() is None,
+        runs_here=bool(cards.gpus()) and probe.failure() is None,
         groups=_groups.find(traced.args_info if is_tx else (args, kwargs)),
         symmetric_products=found.symmetric_products,
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfused import _trees
@@ -13,18 +14,23 @@ from jaxfused.internals import jaxprs
 Traced = Callable[..., Any]
 
 _MOST_TRACES = 8
+_EMPTY_CELL = types.CellType()
 
 
-def _snapshot(x: Any) -> Hashable:
+def _snapshot(x: Any) -> object:
     """A value that is equal for as long as a setting means the same. Raises if there is none."""
-    if x is None or isinstance(x, int | float | str | type | np.dtype | np.number):
+    if isinstance(x, type) or x is jnp.minimum or x is jnp.maximum:  # A schedule may hold these.
         return x
-    if isinstance(x, tuple | list | dict):
-        return tuple(map(_snapshot, x.items() if isinstance(x, dict) else x))
     if isinstance(x, types.FunctionType):
         module = x.__globals__.get("__name__", "")
         if module.startswith("optax.schedules."):  # These read nothing but their closure.
-            return x, _snapshot([cell.cell_contents for cell in x.__closure__ or ()])
+            cells = (cell for cell in x.__closure__ or () if cell != _EMPTY_CELL)
+            return x, _snapshot([cell.cell_contents for cell in cells])
+    if not callable(x):
+        if x is None or isinstance(x, int | float | str | np.dtype | np.number):
+            return x
+        if isinstance(x, tuple | list | dict):
+            return tuple(map(_snapshot, x.items() if isinstance(x, dict) else x))
     raise TypeError("An array, an object or a user's function can change unseen.")
 
 

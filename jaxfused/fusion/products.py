@@ -14,7 +14,7 @@ from jaxfused.fusion import placement, report, shards
 from jaxfused.fusion.launch import on_shards
 from jaxfused.fusion.route import Route
 from jaxfused.internals import lowering, types
-from jaxfused.pallas import executors, probe, symmetric
+from jaxfused.pallas import cards, executors, probe, symmetric
 from jaxfused.pallas.symmetric import Form
 
 product_p = core.Primitive("jaxfused_symmetric_product")
@@ -63,7 +63,7 @@ def _executor(ctx: mlir.LoweringRuleContext, route: Route) -> symmetric.Executor
 
     if route.implementation == "xla" or ctx.module_context.shape_poly_state.dim_vars:
         return None
-    if not route.emulate and not (lowering.platforms(ctx) == ("cuda",) and probe.is_hopper()):
+    if not route.emulate and not (lowering.platforms(ctx) == ("cuda",) and cards.is_hopper()):
         return None
     if _may_be_split(placement.open_mesh(ctx)):
         on_xla("it may share them among devices", warning=False)

@@ -1,4 +1,4 @@
-"""Hands a kernel its leaves as bare addresses, past Pallas.
+"""Lowers, compiles and calls a Mosaic GPU kernel past Pallas, with its leaves as bare addresses.
 
 For each ref, Pallas writes some twenty operations that describe its shape. With hundreds of leaves
 those were most of the time to compile, and XLA 0.11 searches all of them again for each buffer. So
@@ -21,8 +21,6 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import builtin, llvm
-
-Columns = Sequence[Sequence[jax.Array]]
 
 _COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jaxfused")
 
@@ -71,7 +69,11 @@ class Kernel:
     configuration: Mapping[str, bytes | bool]
 
     def call(
-        self, refs: Any, columns: Columns, fresh: Any, overwritten: Sequence[int]
+        self,
+        refs: Any,
+        columns: Sequence[Sequence[jax.Array]],
+        fresh: Any,
+        overwritten: Sequence[int],
     ) -> tuple[Any, list[list[jax.Array]]]:
         """Arrays of the types `fresh`, and the new values of the overwritten columns.
 
@@ -89,11 +91,7 @@ class Kernel:
         return made, list(map(_whole, written))
 
 
-def _gpu() -> Any:
-    return jax.local_devices(backend="cuda")[0]
-
-
-def compile_ahead(kernel: Kernel) -> None:
+def compile_ahead(kernel: Kernel, gpu: Any) -> concurrent.futures.Future[None]:
     """Starts to compile a kernel, while the rest of its program is lowered and optimized.
 
     XLA would do that last, one kernel after another. Mosaic GPU keeps what it has compiled, so XLA
@@ -105,10 +103,10 @@ def compile_ahead(kernel: Kernel) -> None:
         return call(**kernel.configuration)
 
     def in_thread() -> None:
-        where = jax.sharding.SingleDeviceSharding(_gpu())
-        jax.jit(jaxfused_compile_ahead, out_shardings=where).lower().compile()
+        with jax.default_device(gpu):
+            jax.jit(jaxfused_compile_ahead).lower().compile()
 
-    _COMPILERS.submit(in_thread)
+    return _COMPILERS.submit(in_thread)
 
 
 def _value(attribute: ir.Attribute) -> bytes | bool:

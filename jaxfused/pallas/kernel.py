@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused.internals import mosaic
-from jaxfused.pallas import memory, ops
+from jaxfused.pallas import cards, memory, ops
 from jaxfused.pallas.scalars import pack, unpack
 from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
@@ -123,7 +123,8 @@ def _lower(
     )
     types = {dtype: jax.ShapeDtypeStruct((size,), dtype) for dtype, size in tables}
     lowered = mosaic.lower(kernel, types, **context)
-    mosaic.compile_ahead(lowered)
+    if not context["for_export"] and (gpus := cards.gpus()):
+        mosaic.compile_ahead(lowered, gpus[0])
     return lowered
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfused.pallas import executors, symmetric
+from jaxfused.pallas import cards, executors, symmetric
 from jaxfused.pallas.spec import Executor, Op, Program, Reduction, Scalar, Store
 
 _FLOAT32 = np.dtype(np.float32)
@@ -21,19 +21,6 @@ _PROGRAM = Program(
     stores=(Store(4, overwrites=0),),
     reductions=(Reduction(0, "add"),),
 )
-
-
-def gpus() -> list[Any]:
-    """This process's NVIDIA GPUs."""
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
-
-
-def is_hopper() -> bool:
-    """Whether there are GPUs, all with the matrix instructions of the symmetric product."""
-    return {device.compute_capability for device in gpus()} == {"9.0"}
 
 
 def _verdict(
@@ -85,7 +72,7 @@ def _try_gpu(device: Any) -> str | None:
 
 
 def _first_failure(attempt: Callable[[Any], str | None]) -> str | None:
-    kinds = {device.device_kind: device for device in gpus()}
+    kinds = {device.device_kind: device for device in cards.gpus()}
     # JAX's tracing, lowering and configuration state is per thread, and the caller is mid-lowering.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         return next(filter(None, thread.map(attempt, kinds.values())), None)
@@ -99,5 +86,5 @@ def failure() -> str | None:
 
 @functools.cache
 def product_failure() -> str | None:
-    """Like `failure`, for symmetric products. Ask only if `is_hopper()`."""
+    """Like `failure`, for symmetric products. Ask only if `cards.is_hopper()`."""
     return _first_failure(functools.partial(try_product, executors.product))

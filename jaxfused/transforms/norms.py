@@ -25,7 +25,8 @@ _RANGES = {
     np.dtype(np.float64): _Range(2.0**-560, 2.0**600, 2.0**-800),
 }
 
-_JOINED_ELEMENTS = 2**21  # Copying a leaf of this size takes about as long as a launch.
+_SMALL_LEAF_ELEMENTS = 2**21  # Copying a leaf of this size takes about as long as a launch.
+_MOST_JOINED_ELEMENTS = 2**22
 
 Measure = Callable[[Sequence[Any]], tuple[jax.Array, jax.Array]]
 
@@ -51,7 +52,7 @@ def scaled_norm(
     leaves: Sequence[Any], axis_name: devices.AxisName = None
 ) -> tuple[jax.Array, jax.Array]:
     """A power of two, and the norm of the leaves times it, which is in range."""
-    return _scaled_norm(devices.spread(leaves, axis_name), leaves)
+    return _scaled_norm(devices.spread(leaves, axis_name), True, leaves)
 
 
 def _totals(spread: devices.Spread, leaves: Sequence[Any]) -> list[jax.Array]:
@@ -67,28 +68,40 @@ def _local_totals(leaves: Sequence[Any]) -> list[jax.Array]:
     return _totals(devices.spread(leaves, None), leaves)
 
 
-@_local_totals.def_vmap
-def _batched_totals(size: int, batched: Sequence[Any], leaves: Sequence[Any]) -> Any:
-    """Under `vmap` XLA does the sums, in a launch for each leaf. So small leaves are joined."""
+def _worth_joining(leaves: Sequence[Any], batched: Sequence[bool]) -> list[int]:
+    """The numbers of two or more leaves, or of none."""
+    if jax.device_count() > 1:  # A leaf may be sharded unseen, and joining would gather it.
+        return []
+    chosen, room = [], _MOST_JOINED_ELEMENTS
+    for i, leaf in enumerate(leaves):
+        known = batched[i] and jnp.isrealobj(leaf) and isinstance(leaf.size, int)  # Not symbolic.
+        if known and leaf.size <= min(_SMALL_LEAF_ELEMENTS, room):
+            chosen.append(i)
+            room -= leaf.size
+    return chosen if len(chosen) > 1 else []
 
-    def is_small(leaf: jax.Array) -> bool:
-        elements = size * leaf.size  # Not an int if a shape is symbolic.
-        return isinstance(elements, int) and elements <= _JOINED_ELEMENTS and jnp.isrealobj(leaf)
+
+@_local_totals.def_vmap
+def _batched_totals(_: int, batched: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    """Under `vmap` XLA does the sums, in a launch for each leaf. So small leaves are joined."""
+    chosen = _worth_joining(leaves, batched[0])
 
     def totals(leaves: Sequence[Any]) -> list[jax.Array]:
-        dtype, arrays = dtype_of(leaves), list(map(jnp.asarray, leaves))
-        small = [x.ravel().astype(dtype) for x in arrays if is_small(x)]
-        parts = [x for x in arrays if not is_small(x)] + ([jnp.concatenate(small)] if small else [])
-        return _totals(devices.spread(parts, None), parts)
+        parts, dtype = dict(enumerate(leaves)), dtype_of(leaves)
+        small = [parts.pop(i).ravel().astype(dtype) for i in chosen]
+        arrays = [*parts.values(), *([jnp.concatenate(small)] if small else [])]
+        return _totals(devices.spread(arrays, None), arrays)
 
     axes = [0 if is_batched else None for is_batched in batched[0]]
     return jax.vmap(totals, (axes,))(leaves), [True] * 3
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scaled_norm(spread: devices.Spread, leaves: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-    on_a_mesh = spread.axes or not all(jax.typeof(x).sharding.mesh.empty for x in leaves)
-    plain, shrunk, grown = _totals(spread, leaves) if on_a_mesh else _local_totals(list(leaves))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _scaled_norm(
+    spread: devices.Spread, may_join: bool, leaves: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    join = may_join and not spread.axes and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
+    plain, shrunk, grown = _local_totals(list(leaves)) if join else _totals(spread, leaves)
     limits = _RANGES[dtype_of(leaves)]
 
     def pick(if_huge: Any, if_tiny: Any, otherwise: Any) -> jax.Array:
@@ -100,9 +113,10 @@ def _scaled_norm(spread: devices.Spread, leaves: Sequence[Any]) -> tuple[jax.Arr
 
 
 @_scaled_norm.defjvp
-def _scaled_norm_jvp(spread: devices.Spread, primals: Any, tangents: Any) -> Any:
+def _scaled_norm_jvp(spread: devices.Spread, _: bool, primals: Any, tangents: Any) -> Any:
     """Through the unit vector, since the derivatives of the three sums leave the range."""
-    shift, norm = _scaled_norm(spread, *primals)
+    # A `scan` drops this rule before a second derivative, which `custom_vmap` cannot take.
+    shift, norm = _scaled_norm(spread, False, *primals)
     inverse, zero = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
 
     def along(leaf: Any, tangent: Any) -> jax.Array:

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 import jaxfused
-from jaxfused.pallas import probe
+from jaxfused.pallas import cards
 from tests.support.backends import optax_step
 from tests.support.optimizers import clip_adamw
 
@@ -24,7 +24,7 @@ def test_the_table_and_the_attributes_hold_the_same_facts():
     assert (update.elements, update.writes, update.in_place) == (1_001_000, ("float32",) * 3, 3)
     assert (plan.parameters, plan.bytes_per_parameter, plan.not_fused) == (1_001_000, 32, ())
     assert (
-        plan.runs_here == bool(probe.gpus()) == ("here the step runs on plain XLA" not in str(plan))
+        plan.runs_here == bool(cards.gpus()) == ("here the step runs on plain XLA" not in str(plan))
     )
     assert plan._repr_html_().count("<tr>") == 3
     assert "<td>3 x float32, in place</td>" in plan._repr_html_()

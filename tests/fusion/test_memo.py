@@ -21,7 +21,15 @@ def updates_of(tx, grads, params):
     return tx.update(grads, tx.init(params), params)[0]
 
 
-@pytest.mark.parametrize("rate", [0.1, optax.warmup_cosine_decay_schedule(0.1, 0.2, 2, 9)])
+@pytest.mark.parametrize(
+    "rate",
+    [
+        0.1,
+        optax.warmup_cosine_decay_schedule(0.1, 0.2, 2, 9),
+        optax.exponential_decay(0.1, 2, 0.5),
+        optax.warmup_exponential_decay_schedule(0.1, 0.2, 2, 9, 0.5, end_value=0.01),
+    ],
+)
 def test_equal_calls_are_traced_once(monkeypatch, rate):
     traces, rates = [], leafwise.rates
     monkeypatch.setattr(leafwise, "rates", lambda **decays: traces.append(1) or rates(**decays))
@@ -45,16 +53,24 @@ def test_each_kind_of_argument_gets_its_own_trace():
     assert updates_of(ours, narrow, narrow).dtype == "bfloat16"
 
 
-@pytest.mark.parametrize("changing", ["schedule", "wrapped", "joined", "list", "array", "mask"])
+@pytest.mark.parametrize(
+    "changing", ["schedule", "wrapped", "joined", "list", "tuple", "array", "mask"]
+)
 def test_what_can_change_is_read_at_each_call(changing):
     rate, mask = np.array(1.0, "float32"), {"w": True}
     one, zero = map(optax.linear_schedule, (1.0, 0.0), (1.0, 0.0), (9, 9))
     schedules = [one, zero]
+
+    class Schedule(tuple):
+        def __call__(self, _):
+            return float(rate)
+
     given = {
         "schedule": lambda _: float(rate),
         "wrapped": functools.wraps(one)(lambda _: float(rate)),
         "joined": optax.join_schedules([lambda _: float(rate), zero], [5]),
         "list": optax.join_schedules(schedules, [5]),
+        "tuple": Schedule(),
         "array": rate,
         "mask": 1.0,
     }[changing]

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import jaxfused
-from jaxfused.pallas import tiling
+from jaxfused.internals import mosaic
+from jaxfused.pallas import probe, tiling
 from tests.support import references as ref
 from tests.support.backends import Backend
 from tests.support.optimizers import clip_adamw
@@ -97,6 +98,18 @@ def test_a_second_run_has_the_same_bits():
         Backend("gpu").train(clip_adamw("pallas"), params, gradients) for _ in range(2)
     )
     ref.assert_same_bits(first, second)
+
+
+def test_a_kernel_compiles_ahead_unless_it_is_exported(monkeypatch):
+    assert probe.failure() is None  # Its own kernel is not to be counted.
+    jobs, start = [], mosaic.compile_ahead
+    monkeypatch.setattr(mosaic, "compile_ahead", lambda *args: jobs.append(start(*args)))
+    step = jax.jit(jaxfused.fuse_fn(lambda x: x + 1, implementation="pallas"))
+    x = jax.ShapeDtypeStruct((54_321,), "float32")  # No other test has lowered this size.
+    jax.export.export(step)(x)
+    assert not jobs
+    step.lower(x)
+    assert [job.exception() for job in jobs] == [None]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from optax.contrib import MuonDimensionNumbers
 import jaxfused
 from jaxfused.fusion import report
 from jaxfused.fusion.products import symmetric_product
-from jaxfused.pallas import probe, symmetric
+from jaxfused.pallas import cards, probe, symmetric
 from jaxfused.pallas.symmetric import TILE, Form
 from tests.support import meshes
 from tests.support import references as ref
@@ -92,7 +92,7 @@ def test_only_a_right_product_passes_the_probe():
 
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(probe, "is_hopper", lambda: True)
+    monkeypatch.setattr(cards, "is_hopper", lambda: True)
     monkeypatch.setattr(probe, "product_failure", lambda: None)
 
 
@@ -135,7 +135,7 @@ def test_explain_counts_them_and_another_card_takes_xla(hopper, monkeypatch):
     plan = explained()
     assert plan.symmetric_products == 2
     assert "2 symmetric products" in str(plan)
-    monkeypatch.setattr(probe, "is_hopper", lambda: False)
+    monkeypatch.setattr(cards, "is_hopper", lambda: False)
     assert explained().symmetric_products == 0
 
 

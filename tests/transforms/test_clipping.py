@@ -130,6 +130,28 @@ def test_second_and_complex_derivatives_are_optaxs(standard_promotion):
     ref.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    "derivative", [jax.hessian, lambda f: jax.grad(lambda x: jax.grad(f)(x)[0])]
+)
+def test_second_derivatives_pass_through_a_scan(derivative):
+    def of(norm):
+        def loop(x):
+            return jax.lax.scan(lambda x, _: (jnp.sin(x) / norm(x), None), x, length=2)[0].sum()
+
+        return jax.jit(derivative(loop))(jnp.array([1.0, -2.0, 3.0]))
+
+    np.testing.assert_allclose(of(jaxfused.global_norm), of(optax.tree.norm), atol=1e-5)
+
+
+@pytest.fixture
+def one_device(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("one_device")
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jitted"])
 def test_norms_under_vmap_take_every_kind_of_leaf_over_the_whole_range(inner):
     scales, rng = np.array([[1e-30, 1.0], [1e30, 0.0]]), np.random.default_rng(0)
@@ -148,10 +170,24 @@ def test_norms_under_vmap_take_every_kind_of_leaf_over_the_whole_range(inner):
     np.testing.assert_allclose(jax.vmap(norm)(row), expected[1], rtol=1e-5)
 
 
+@pytest.mark.usefixtures("one_device")
 def test_small_leaves_share_their_sums_under_vmap():
-    def sums(size):
-        leaves = [jax.ShapeDtypeStruct((256, size + i), "float32") for i in range(4)]
-        norm = jax.jit(lambda leaves: jaxfused.global_norm(leaves, implementation="xla"))
-        return jax.jit(jax.vmap(norm)).lower(leaves).as_text().count("stablehlo.reduce")
+    def passes(mapped, shared=()):
+        norm = jax.jit(lambda *leaves: jaxfused.global_norm(leaves, implementation="xla"))
+        shapes = [(256, size) for size in mapped], [(size,) for size in shared]
+        leaves = [[jax.ShapeDtypeStruct(x, "float32") for x in group] for group in shapes]
+        return jax.jit(jax.vmap(norm, (0, None))).lower(*leaves).as_text().count("hlo.reduce") / 3
 
-    assert (sums(10), sums(10_000)) == (3, 12)
+    assert passes([10, 11, 12, 13]) == 1
+    assert passes([10_000, 10_001, 10]) == 3
+    assert passes([8000, 8001, 8002, 8003]) == 3  # The copy's size is bounded.
+    assert passes([10, 11], shared=[12, 13]) == 3  # Joining these would repeat them 256 times.
+
+
+def test_vmap_gathers_no_leaf_that_only_jit_knows_to_be_sharded():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
+    columns = jax.NamedSharding(mesh, jax.P(None, None, "x"))
+    leaves = [np.ones((2, 4, size), "float32") for size in (64, 80)]
+    norm = jax.jit(jax.vmap(jaxfused.global_norm), in_shardings=columns).lower(leaves).compile()
+    assert norm(leaves).tolist() == [24, 24]
+    assert "all-gather" not in norm.as_text()

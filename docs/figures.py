@@ -1,6 +1,7 @@
-"""Rewrites the tables and the chart of the docs from the benchmark's results in `h200/`.
+"""Rewrites the tables and the chart of the docs from the benchmark's results, a folder a card.
 
 A table follows a comment such as `<!-- speed gpt2 lora -->`, which names its kind and its cases.
+`<!-- h100/speed gpt2 -->` takes them from `h100/` in place of `h200/`.
 """
 
 import json
@@ -13,7 +14,8 @@ DOCS = pathlib.Path(__file__).parent
 PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
 CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
 _PEERS = "optax", "torch"
-_TABLE = re.compile(r"<!-- (\w+)([^>]*) -->\n(?:\|.*\n)*")
+_STEADY = 0.02  # A range of the rounds is shown only if it is a larger share of their median.
+_TABLE = re.compile(r"(<!-- (?:(\w+)/)?(\w+)([^>]*) -->\n)(?:\|.*\n)*")
 
 Cases = dict[str, Any]
 Rows = Iterator[dict[str, str]]
@@ -31,13 +33,16 @@ def load(folder: pathlib.Path) -> Cases:
     return cases
 
 
+def saved() -> dict[str, Cases]:
+    return {card: load(DOCS / card) for card in ("h200", "h100")}
+
+
 def _time(result: dict[str, float] | None) -> str:
     if not result:
         return ""
     median_ms = result["median_ms"]
-    if "max_ms" not in result:
-        return f"{median_ms:g}"  # Transcribed, so padding it would claim digits that it lacks.
-    return f"{median_ms:.3f} ({(result['max_ms'] - result['min_ms']) / median_ms:.0%})"
+    spread = (result["max_ms"] - result["min_ms"]) / median_ms
+    return f"{median_ms:.3f}" + (f" ({spread:.0%})" if spread > _STEADY else "")
 
 
 def speed(cases: Cases, names: Sequence[str]) -> Rows:
@@ -109,12 +114,12 @@ def _table(rows: list[dict[str, str]]) -> str:
     return f"| {head} |\n{rule}" + "".join(f"| {line} |\n" for line in body)
 
 
-def filled(page: str, cases: Cases) -> str:
+def filled(page: str, cards: dict[str, Cases]) -> str:
     kinds = {kind.__name__: kind for kind in (speed, lost, contestants, temporary, compiling)}
 
     def fill(match: re.Match[str]) -> str:
-        kind, names = match.groups()
-        return f"<!-- {kind}{names} -->\n" + _table(list(kinds[kind](cases, names.split())))
+        comment, card, kind, names = match.groups()
+        return comment + _table(list(kinds[kind](cards[card or "h200"], names.split())))
 
     return _TABLE.sub(fill, page)
 
@@ -135,7 +140,7 @@ def draw(cases: Cases, path: pathlib.Path) -> None:
 
 
 if __name__ == "__main__":
-    results = load(DOCS / "h200")
+    results = saved()
     for page in PAGES:
         page.write_text(filled(page.read_text(), results))
-    draw(results, DOCS / "speed.png")
+    draw(results["h200"], DOCS / "speed.png")

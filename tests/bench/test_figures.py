@@ -4,6 +4,8 @@ import runpy
 
 import pytest
 
+from jaxfused.bench.cases import CASES
+
 FIGURES = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "docs" / "figures.py"))
 
 
@@ -16,7 +18,7 @@ def case(**medians):
 def test_the_docs_show_the_saved_results(page):
     text = page.read_text()
     assert "<!-- speed" in text
-    assert FIGURES["filled"](text, FIGURES["load"](FIGURES["DOCS"] / "h200")) == text
+    assert FIGURES["filled"](text, FIGURES["saved"]()) == text
 
 
 def test_a_table_is_replaced_and_every_loss_is_listed():
@@ -25,7 +27,7 @@ def test_a_table_is_replaced_and_every_loss_is_listed():
         "even": case(optax=2, jaxfused=2.01),
         "lost": case(optax=4, torch=1, jaxfused=2),
     }
-    assert FIGURES["filled"]("<!-- speed won -->\n| old |\n\n<!-- lost -->\n", cases) == (
+    assert FIGURES["filled"]("<!-- speed won -->\n| old |\n\n<!-- lost -->\n", {"h200": cases}) == (
         "<!-- speed won -->\n"
         "| Case | optax | jaxfused | Floor | Share of the floor | Against optax |\n"
         "|---|--:|--:|--:|--:|--:|\n"
@@ -37,10 +39,17 @@ def test_a_table_is_replaced_and_every_loss_is_listed():
     )
 
 
-def test_a_median_without_a_range_keeps_its_own_digits():
-    results = {"optax": {"median_ms": 14.25}, "jaxfused": {"median_ms": 7.5}}
-    page = FIGURES["filled"]("<!-- speed muon -->\n", {"muon": {"contestants": results}})
-    assert page.endswith("| `muon` | 14.25 | 7.5 | 1.90x |\n")
+def test_a_table_of_another_card_hides_a_narrow_range():
+    steady = case(optax=4, jaxfused=2)
+    steady["contestants"]["optax"]["min_ms"] = 3.96
+    cards = {"h200": {"gpt2": case(optax=1, jaxfused=1)}, "h100": {"gpt2": steady}}
+    page = FIGURES["filled"]("<!-- h100/speed gpt2 -->\n", cards)
+    assert page.endswith("| `gpt2` | 4.000 | 2.000 (10%) | 2.00x |\n")
+
+
+def test_every_case_of_the_benchmark_has_its_figure():
+    page = FIGURES["PAGES"][0].read_text()
+    assert [name for name in CASES if f"\n| `{name}` | " not in page] == []
 
 
 def test_a_case_in_two_files_is_refused(tmp_path):

@@ -77,7 +77,7 @@ def contestants(cases: Cases, names: Sequence[str]) -> Rows:
     for name in names:
         results = cases[name]["contestants"]
         for who, result in results.items():
-            size, seconds = result.get("temporary_bytes"), result.get("compile_s")
+            size, seconds = result["temporary_bytes"], result["compile_s"]
             yield {
                 "Case": f"`{name}`",
                 "Contestant": who,

@@ -1,6 +1,5 @@
 """The demo and the examples."""
 
-import pathlib
 import re
 import runpy
 
@@ -10,8 +9,7 @@ import optax
 import pytest
 
 from tests.support import references as ref
-
-ROOT = pathlib.Path(__file__).parents[1]
+from tests.support.pages import ROOT
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

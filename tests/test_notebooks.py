@@ -2,7 +2,6 @@
 
 import gc
 import json
-import pathlib
 import weakref
 
 import jax
@@ -14,8 +13,9 @@ import pytest
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
+from tests.support.pages import ROOT
 
-FOLDER = pathlib.Path(__file__).parents[1] / "notebooks"
+FOLDER = ROOT / "notebooks"
 FLAX, EQUINOX, OWN = "1_flax_nnx", "2_equinox_mixed_precision", "3_your_own_optimizer"
 
 pytestmark = [

@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-import pathlib
 import re
 import subprocess
 import sys
@@ -16,8 +15,8 @@ import jaxfused
 from jaxfused import __main__ as command
 from jaxfused import _public
 from jaxfused.pallas import cards, probe
+from tests.support.pages import ROOT
 
-ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
     for path in (ROOT / "jaxfused").rglob("*.py")

@@ -1,12 +1,12 @@
 import json
-import pathlib
 import runpy
 
 import pytest
 
 from jaxfused.bench.cases import CASES
+from tests.support.pages import ROOT
 
-FIGURES = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "docs" / "figures.py"))
+FIGURES = runpy.run_path(str(ROOT / "docs" / "figures.py"))
 
 
 def case(**medians):

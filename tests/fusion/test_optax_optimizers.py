@@ -1,7 +1,6 @@
 """`fuse` of every optimizer that optax exports, against optax and the table in the docs."""
 
 import functools
-import pathlib
 import re
 
 import jax
@@ -12,10 +11,11 @@ import pytest
 import jaxfused
 from tests.support import references as ref
 from tests.support.optimizers import matrices
+from tests.support.pages import ROOT
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs" / "optimizers.md"
+PAGE = ROOT / "docs" / "optimizers.md"
 TABLE = {
     name: int(last) if last.isdigit() else None
     for names, last in re.findall(r"^\| (`.*`) \| (.*) \|$", PAGE.read_text(), re.MULTILINE)

@@ -1,13 +1,12 @@
 """Runs a function on one backend, and checks that the kernels really were what ran."""
 
 import dataclasses
-import math
-import re
 
 import jax
 import optax
 
 from jaxfused.fusion import report
+from tests.support import hlo
 
 
 @dataclasses.dataclass
@@ -36,11 +35,10 @@ class Backend:
         if self.planned:
             assert self.launches if launches is None else len(self.launches) == launches
         compiled = lowered.compile()
-        kernels = len(re.findall(r'custom_call_target="mosaic_gpu', compiled.as_text()))
-        assert kernels == (len(self.launches) + self.products if self.name == "gpu" else 0)
+        text = compiled.as_text()
+        assert hlo.kernels(text) == (len(self.launches) + self.products) * (self.name == "gpu")
         if self.name == "gpu":
-            shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", compiled.as_text())
-            self.copied_arrays = sum(math.prod(map(int, s.split(","))) > 1 for s in shapes)
+            self.copied_arrays = hlo.copied_arrays(text)
         return compiled
 
     def run(self, fn, *args, **options):

@@ -15,7 +15,7 @@ from jaxfused.fusion.primitive import fused_p, impose
 from jaxfused.fusion.products import product_p
 from jaxfused.fusion.route import Route
 from jaxfused.internals import jaxprs, lowering
-from jaxfused.pallas import probe
+from jaxfused.pallas import cards, probe
 
 # Writing an update and reading it back adds a quarter to its leaf's traffic. For up to this share
 # of the elements, as when one layer's update is logged, that is less than the kernels save.
@@ -28,9 +28,12 @@ def _obstacle(ctx: mlir.LoweringRuleContext, route: Route) -> str | None:
         return routes.NOT_CUDA
     if ctx.module_context.shape_poly_state.dim_vars:
         return routes.SYMBOLIC
-    if not route.emulate and (failure := probe.failure()):
-        return f"{failure}. {routes.ACCEPT_IT}"
-    return None
+    if route.emulate:
+        return None
+    is_export = lowering.is_for_export(ctx)
+    unfit = cards.not_portable() if is_export else cards.too_old(lowering.target_gpus(ctx))
+    failure = unfit or probe.failure()
+    return failure and f"{failure}. {routes.ACCEPT_IT}"
 
 
 def _cost_a_pass(avals: Sequence[Any], route: Route) -> bool:

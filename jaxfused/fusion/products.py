@@ -63,8 +63,12 @@ def _executor(ctx: mlir.LoweringRuleContext, route: Route) -> symmetric.Executor
 
     if route.implementation == "xla" or ctx.module_context.shape_poly_state.dim_vars:
         return None
-    if not route.emulate and not (lowering.platforms(ctx) == ("cuda",) and cards.is_hopper()):
-        return None
+    if not route.emulate:
+        if lowering.platforms(ctx) != ("cuda",) or not cards.is_hopper(lowering.target_gpus(ctx)):
+            return None
+        if lowering.is_for_export(ctx):
+            on_xla("an export may be loaded on a card that is not a Hopper", warning=False)
+            return None
     if _may_be_split(placement.open_mesh(ctx)):
         on_xla("it may share them among devices", warning=False)
         return None

@@ -45,6 +45,21 @@ def is_for_gpu(ctx: mlir.LoweringRuleContext) -> bool:
     return not {"cuda", "rocm"}.isdisjoint(platforms(ctx))
 
 
+def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def target_gpus(ctx: mlir.LoweringRuleContext) -> list[Any]:
+    """The NVIDIA GPUs of the back end that will compile the program, if that is known.
+
+    A back end that only compiles, for cards elsewhere, has no local devices.
+    """
+    backend: Any = ctx.module_context.backend
+    devices = (backend.local_devices() or backend.devices()) if backend else []
+    # AMD's cards have names there, such as "gfx90a".
+    return [x for x in devices if getattr(x, "compute_capability", "")[:1].isdigit()]
+
+
 def _frames() -> Iterator[FrameType]:
     """The stack, up to the function that lowers the module.
 

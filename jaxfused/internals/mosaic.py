@@ -8,10 +8,14 @@ That rests on Mosaic GPU's calling convention: a host function gets an array wit
 the call's operands and then of its results. The probe checks it on a GPU before any step runs.
 """
 
-import concurrent.futures
+import contextlib
 import dataclasses
+import hashlib
+import io
 import itertools
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -19,10 +23,12 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.interpreters import mlir
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import builtin, llvm
 
-_COMPILERS = concurrent.futures.ThreadPoolExecutor(4, "jaxfused")
+from jaxfused.internals import contexts
+
+_COMPILERS = threading.Semaphore(4)
 
 
 def addresses(count: int) -> ir.Value:
@@ -53,10 +59,11 @@ def fragmented(registers: Sequence[ir.Value], layout: Any, dtype: np.dtype) -> m
 
 
 def _whole(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Keeps XLA from making these slices of larger buffers.
+    """Keeps XLA from handing a kernel these as slices of larger buffers.
 
-    It would do so for an operand or a result even if the two are aliased. The kernel would then
-    write into the operand's buffer, and the result would be garbage.
+    XLA does that to save a copy, with no regard for the kernel. A slice need not have the 256-byte
+    alignment that Mosaic GPU demands, an operand and its aliased result are sliced apart, and an
+    update of a result that is not an operand's buffer fails to compile.
     """
     return lax.optimization_barrier(list(arrays))
 
@@ -79,7 +86,6 @@ class Kernel:
 
         The kernel's buffers are the leaves of `refs`, of `columns` and of `fresh`, in that order.
         """
-        columns = [_whole(x) if i in overwritten else x for i, x in enumerate(columns)]
         flatten: Any = jax.tree.flatten  # Its annotation does not resolve.
         operands, operands_tree = flatten((refs, columns))
         _, numbers = operands_tree.unflatten(range(len(operands)))
@@ -87,11 +93,12 @@ class Kernel:
         aliased = [number for i in overwritten for number in numbers[i]]
         aliases = dict(zip(aliased, itertools.count(len(results) - len(aliased))))
         call = jax.ffi.ffi_call(self.target, results, input_output_aliases=aliases)
-        made, written = results_tree.unflatten(call(*operands, **self.configuration))
-        return made, list(map(_whole, written))
+        first, *others = call(*_whole(operands), **self.configuration)
+        # Two barriers, since XLA 0.12 logs a warning if one takes all of a call's results.
+        return results_tree.unflatten(_whole([first]) + _whole(others))
 
 
-def compile_ahead(kernel: Kernel, gpu: Any) -> concurrent.futures.Future[None]:
+def compile_ahead(kernel: Kernel, gpu: Any) -> Future[None]:
     """Starts to compile a kernel, while the rest of its program is lowered and optimized.
 
     XLA would do that last, one kernel after another. Mosaic GPU keeps what it has compiled, so XLA
@@ -103,10 +110,18 @@ def compile_ahead(kernel: Kernel, gpu: Any) -> concurrent.futures.Future[None]:
         return call(**kernel.configuration)
 
     def in_thread() -> None:
-        with jax.default_device(gpu):
-            jax.jit(jaxfused_compile_ahead).lower().compile()
+        try:
+            with _COMPILERS, jax.default_device(gpu):
+                jax.jit(jaxfused_compile_ahead).lower().compile()
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
 
-    return _COMPILERS.submit(in_thread)
+    done: Future[None] = Future()
+    with contextlib.suppress(RuntimeError):  # Python may be past the end of its main thread.
+        threading.Thread(target=in_thread, name="jaxfused", daemon=False).start()
+    return done
 
 
 def _value(attribute: ir.Attribute) -> bytes | bool:
@@ -115,31 +130,53 @@ def _value(attribute: ir.Attribute) -> bytes | bool:
     return ir.StringAttr(attribute).value_bytes
 
 
-def _only_kernel(module: ir.Module, operands: int) -> Kernel:
-    ops = (op for function in module.body for op in function.regions[0].blocks[0])
-    (call,) = (op for op in ops if op.operation.name == "stablehlo.custom_call")
-    if len(call.operands) != operands:
-        raise NotImplementedError(f"Pallas passes {len(call.operands)} operands, not {operands}.")
-    configuration: Any = call.attributes["mhlo.backend_config"]
-    return Kernel(
-        ir.StringAttr(call.attributes["call_target_name"]).value,
-        {entry.name: _value(entry.attr) for entry in configuration},
-    )
+def _anonymous(bytecode: bytes, context: ir.Context) -> bytes:
+    """A kernel without its source locations, and without the serial number of its debug dumps.
+
+    They would make a program's key in the persistent cache depend on where jaxfused and JAX are
+    installed, and on what the process has lowered before.
+    """
+    context.allow_unregistered_dialects = True  # Mosaic GPU has renamed every operation.
+    kernel = ir.Module.parse(bytecode, context).operation
+    passmanager.PassManager.parse("builtin.module(strip-debuginfo)", context).run(kernel)
+    if "mosaic_gpu.dump_basename" in kernel.attributes:
+        del kernel.attributes["mosaic_gpu.dump_basename"]
+    written = io.BytesIO()
+    kernel.write_bytecode(written, desired_version=0)
+    return written.getvalue()
+
+
+def _only_kernel(module: ir.Module) -> Kernel:
+    (main,) = (function.regions[0].blocks[0] for function in module.body)
+    (call,) = (op for op in main if op.operation.name == "stablehlo.custom_call")
+    if list(call.operands) != list(main.arguments):
+        raise NotImplementedError("Pallas passes a kernel other operands than its arguments.")
+    entries: Any = call.attributes["mhlo.backend_config"]
+    configuration: dict[str, Any] = {entry.name: _value(entry.attr) for entry in entries}
+    bytecode = _anonymous(configuration["module"], module.context)
+    configuration |= {"module": bytecode, "kernel_hash": hashlib.sha256(bytecode).digest()}
+    return Kernel(ir.StringAttr(call.attributes["call_target_name"]).value, configuration)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Card(jax.sharding.AbstractDevice):
+    """Mosaic GPU builds for the mesh's device if there is one, and else for the default device."""
+
+    compute_capability: str
 
 
 def lower(
-    fn: Callable[..., Any], types: Any, *, x64: bool, device: Any, for_export: bool
+    fn: Callable[..., Any], types: Any, capability: tuple[int, int], *, x64: bool, for_export: bool
 ) -> Kernel:
-    """The one kernel that `fn` calls, on arrays of these types. They are its `refs`."""
+    """The one kernel that `fn` calls, on arrays of these types. They are its `refs`.
 
-    def in_thread() -> Kernel:
-        with jax.enable_x64(x64), jax.default_device(device), jax.no_tracing(False):
-            traced = jax.jit(fn, keep_unused=True).trace(types)
-            options = mlir.LoweringParameters(for_export=for_export)
-            lowered = traced.lower(lowering_platforms=("cuda",), _private_parameters=options)
-        module: Any = lowered.compiler_ir()
-        return _only_kernel(module, len(jax.tree.leaves(types)))
-
-    # JAX's tracing and lowering state is per thread, and the caller is mid-lowering.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(in_thread).result()
+    It has only instructions of a card with this compute capability, whatever cards are here.
+    """
+    card = _Card("jaxfused", None, "gpu", "{}.{}".format(*capability))
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
+    options = mlir.LoweringParameters(for_export=for_export)
+    with contexts.top_level(), jax.enable_x64(x64), jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(fn, keep_unused=True).trace(types)
+        lowered = traced.lower(lowering_platforms=("cuda",), _private_parameters=options)
+    module: Any = lowered.compiler_ir()
+    return _only_kernel(module)

@@ -1,8 +1,15 @@
-"""The GPUs of this process."""
+"""The GPUs of this process, and which cards the kernels can be built for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+
+Capability = tuple[int, int]  # NVIDIA's compute capability: (8, 0) is sm_80, an A100.
+AMPERE: Capability = 8, 0
+HOPPER: Capability = 9, 0
+# Before JAX 0.11, Mosaic GPU starts every kernel with an instruction that came with Hopper.
+OLDEST: Capability = AMPERE if jax.__version_info__ >= (0, 11) else HOPPER
 
 
 def gpus() -> list[Any]:
@@ -13,6 +20,34 @@ def gpus() -> list[Any]:
         return []
 
 
-def is_hopper() -> bool:
-    """Whether there are GPUs, all with the matrix instructions of the symmetric product."""
-    return {device.compute_capability for device in gpus()} == {"9.0"}
+def _capability(device: Any) -> Capability:
+    major, minor = map(int, device.compute_capability.split("."))
+    return major, minor
+
+
+def is_hopper(devices: Sequence[Any] = ()) -> bool:
+    """Whether these GPUs, or else this process's, all have the symmetric product's instructions."""
+    return set(map(_capability, devices or gpus())) == {HOPPER}
+
+
+def _needs_newer_jax(card: str) -> str:
+    return (
+        f"JAX {jax.__version__} builds kernels only for Hopper cards and later, and {card}. "
+        "Install JAX 0.11 or later, which needs Python 3.12"
+    )
+
+
+def too_old(devices: Sequence[Any]) -> str | None:
+    """Why no kernel may be compiled for these GPUs. Even to try would abort the process."""
+    oldest = min(devices, key=_capability, default=None)
+    if oldest is None or _capability(oldest) >= OLDEST:
+        return None
+    card = f"{oldest.device_kind} is older"
+    if _capability(oldest) < AMPERE:
+        return f"Mosaic GPU needs an Ampere card or later, and {card}"
+    return _needs_newer_jax(card)
+
+
+def not_portable() -> str | None:
+    """Why no kernel may be part of a program for a card that is not known yet."""
+    return _needs_newer_jax("an export may be loaded on an older one") if OLDEST > AMPERE else None

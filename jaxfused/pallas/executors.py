@@ -8,12 +8,20 @@ from jaxfused.pallas.spec import Columns, Program, Results, Scalars
 
 
 def launch(
-    program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool = False
+    program: Program,
+    scalars: Scalars,
+    arrays: Columns,
+    *,
+    for_export: bool = False,
+    padding: int = 0,
 ) -> Results:
-    """See `spec.Executor`. A kernel for export is written so that an older JAX can load it."""
+    """See `spec.Executor`. A kernel for export is written so that an older JAX can load it.
+
+    `padding` is a number of further buffers, which the kernel is passed and never reads.
+    """
     from jaxfused.pallas import kernel
 
-    return kernel.run(program, scalars, arrays, for_export=for_export)
+    return kernel.run(program, scalars, arrays, for_export=for_export, padding=padding)
 
 
 def product(*args: Any) -> jax.Array:

@@ -92,11 +92,12 @@ def _lower(
     tiling: Tiling,
     sizes: tuple[int, ...],
     tables: tuple[tuple[str, int], ...],
-    **context: Any,
+    first: int,
+    **context: bool,
 ) -> mosaic.Kernel:
-    """The kernel's buffers are the tables, each of `_columns` over the leaves, and the partials."""
+    """The kernel's buffers: the tables, from `first` on each of `_columns`, and the partials."""
     blocks, leaves, registers = first_blocks(sizes, tiling)[-1], len(sizes), _columns(program)
-    starts = range(len(tables), len(tables) + leaves * len(registers), leaves)
+    starts = range(first, first + leaves * len(registers), leaves)
     columns = [range(start, start + leaves) for start in starts]
     partials = range(starts.stop, starts.stop + len(program.partials_rows))
     strides_bytes = [tiling.block // program.span(r) * program.dtype(r).itemsize for r in registers]
@@ -122,19 +123,22 @@ def _lower(
         compiler_params=_PARAMS,
     )
     types = {dtype: jax.ShapeDtypeStruct((size,), dtype) for dtype, size in tables}
-    lowered = mosaic.lower(kernel, types, **context)
+    # Later cards add no instruction that it uses, so one kernel serves all, and can be exported.
+    lowered = mosaic.lower(kernel, types, cards.OLDEST, **context)
     if not context["for_export"] and (gpus := cards.gpus()):
         mosaic.compile_ahead(lowered, gpus[0])
     return lowered
 
 
-def run(program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool) -> Results:
-    """See `spec.Executor`."""
+def run(
+    program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool, padding: int
+) -> Results:
+    """See `executors.launch`."""
     tiling, tables = choose(program), pack(program, scalars)
     sizes = tuple(x.size * program.span(0) for x in arrays[0])
     lengths = tuple((dtype, len(table)) for dtype, table in tables.items())
-    context = {"x64": jax.enable_x64.value, "device": jax.default_device.value}
-    kernel = _lower(program, tiling, sizes, lengths, for_export=for_export, **context)
+    context = {"x64": jax.enable_x64.value, "for_export": for_export}
+    kernel = _lower(program, tiling, sizes, lengths, len(tables) + padding, **context)
 
     def types(register: int) -> list[jax.ShapeDtypeStruct]:
         shapes = (program.shape(register, x.shape) for x in arrays[0])
@@ -146,6 +150,7 @@ def run(program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool
         for accumulator, rows in program.partials_rows.items()
     ]
     overwritten = [store.overwrites for store in program.stores if store.overwrites is not None]
-    (fresh, partials), written = kernel.call(tables, arrays, (fresh, partials), overwritten)
+    refs = tables, [arrays[-1][0]] * padding
+    (fresh, partials), written = kernel.call(refs, arrays, (fresh, partials), overwritten)
     made, new = iter(fresh), dict(zip(overwritten, written, strict=True))
     return [next(made) if i is None else new[i] for _, i in program.stores], partials

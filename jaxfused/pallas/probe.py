@@ -1,6 +1,5 @@
 """Finds out whether the kernels work on this machine's GPUs, by running a tiny one."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfused.pallas import cards, executors, symmetric
-from jaxfused.pallas.spec import Executor, Op, Program, Reduction, Scalar, Store
+from jaxfused.internals import contexts
+from jaxfused.pallas import cards, executors, symmetric, tiling
+from jaxfused.pallas.spec import (
+    Columns,
+    Executor,
+    Op,
+    Program,
+    Reduction,
+    Results,
+    Scalar,
+    Scalars,
+    Store,
+)
 
 _FLOAT32 = np.dtype(np.float32)
 # x <- sqrt(y * scalar), in place, and the sum of x's old values.
@@ -63,25 +73,27 @@ def try_product(run: symmetric.Executor, device: Any) -> str | None:
     return _verdict(products, (x, factors), device, functools.partial(np.array_equal, expected))
 
 
-def _try_gpu(device: Any) -> str | None:
-    # An illegal instruction would break the whole process's CUDA context, so do not even try.
-    if float(device.compute_capability) < 8:
-        return f"Mosaic GPU needs an Ampere card or later, and this is a {device.device_kind}"
+def widest_launch(program: Program, scalars: Scalars, arrays: Columns) -> Results:
+    """A launch with as many bytes of parameters as any, which an old ptxas or driver refuses.
+
+    Real leaves would take seconds to compile, so it is padded.
+    """
+    padding = tiling.MAX_BUFFERS + tiling.MAX_SHARED_BUFFERS
     # The kernel is imported inside the probe, so that a failed import counts.
-    return try_launch(executors.launch, device)
+    return executors.launch(program, scalars, arrays, padding=padding)
 
 
 def _first_failure(attempt: Callable[[Any], str | None]) -> str | None:
     kinds = {device.device_kind: device for device in cards.gpus()}
-    # JAX's tracing, lowering and configuration state is per thread, and the caller is mid-lowering.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return next(filter(None, thread.map(attempt, kinds.values())), None)
+    with contexts.top_level():  # The caller is mid-lowering.
+        return next(filter(None, map(attempt, kinds.values())), None)
 
 
 @functools.cache
 def failure() -> str | None:
     """Why the kernels cannot run here. None if they can, or if there is no GPU to ask."""
-    return _first_failure(_try_gpu)
+    attempt = functools.partial(try_launch, widest_launch)
+    return cards.too_old(cards.gpus()) or _first_failure(attempt)
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxfused.internals import mosaic
+from jaxfused.pallas import cards
 from jaxfused.pallas.symmetric import DEPTH, TILE, Form, count_tiles, place
 
 _GRID_AXIS = "jaxfused_tile"
@@ -88,9 +90,8 @@ def _on_diagonal() -> jax.Array:
     return rows == columns
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def run(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array) -> Any:
-    """See `symmetric.Executor`."""
+def _multiply_all(form: Form, operands: Any) -> Any:
+    x, y, factors, addend = operands
     batch, side, length = form.sizes(x)
     tiles = count_tiles(side)
 
@@ -112,3 +113,13 @@ def run(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax
         mesh=plgpu.Mesh(grid=(batch * tiles,), grid_names=(_GRID_AXIS,)),
         compiler_params=_PARAMS,
     )(x, y, factors, addend)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that equal products are lowered once.
+def run(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array) -> Any:
+    """See `symmetric.Executor`."""
+    operands, (batch, side, _) = (x, y, factors, addend), form.sizes(x)
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    fn, x64 = functools.partial(_multiply_all, form), jax.enable_x64.value
+    kernel = mosaic.lower(fn, types, cards.HOPPER, x64=x64, for_export=False)
+    return kernel.call(operands, [], jax.ShapeDtypeStruct((batch, side, side), x.dtype), [])[0]

@@ -138,8 +138,7 @@ def _iteration_dtype(settings: Settings, direction: Any, grad: Any, mu: Any) -> 
 def _method(settings: Settings, means: Means) -> newton_schulz.Method:
     coeffs = jax.tree.leaves(settings.ns_coeffs)
     is_standard = all(isinstance(x, float) for x in coeffs) and tuple(coeffs) == STANDARD
-    precision_name = str(jax.default_matmul_precision.value)
-    rounds_to_bfloat16 = jax.default_backend() == "tpu" or precision_name.startswith("BF16")
+    rounds_to_bfloat16 = str(jax.default_matmul_precision.value).startswith("BF16")
     may_pair = is_standard and settings.preconditioning == "frobenius" and not rounds_to_bfloat16
     return newton_schulz.Method(settings.preconditioning, may_pair, means.symmetric)
 

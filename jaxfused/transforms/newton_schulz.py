@@ -33,6 +33,7 @@ class Method(NamedTuple):
     # The second step of a pair does not see the first one's rounding, and so can overshoot. Past
     # 1.26 a singular value diverges. The standard coefficients reach 1.20 from a Frobenius norm,
     # which leaves room for 11 bits, but not for bfloat16's 8. Others may leave no room.
+    # A TPU rounds every product's operands to bfloat16, and so never takes pairs.
     may_pair: bool
     symmetric: SymmetricProduct
 
@@ -146,20 +147,38 @@ def iterate(
     """The result for each matrix `x[i] / inverse[i]`, where `x[i]` has a norm of at most 1.
 
     `coeffs` is one row `(a, b, c)` for all `steps`, or one for each. The products and the result
-    have `dtype`, but pairs of steps take float16 for bfloat16.
+    have `dtype`. But pairs of steps take float16 for bfloat16, and so does the result wherever
+    some platform would take pairs.
     """
-    is_oblong = max(x.shape[1:]) >= _OBLONG * min(x.shape[1:])
-    at_once = 2 if method.may_pair and is_oblong and isinstance(steps, int) else 1
-    if at_once == 2 and dtype == jnp.bfloat16:
-        dtype = np.dtype(np.float16)
     wide, tall = precision.arithmetic_dtype(dtype), x.shape[1] > x.shape[2]
-    algebra = _Wide(tall) if dtype == wide else _Narrow(tall, method.symmetric)
-    advance, coeffs = functools.partial(_advance, algebra), coeffs.astype(wide)
-    x, gram = _rescaled(algebra, x.astype(wide), inverse, eps, method.preconditioning, dtype)
+    x, coeffs = x.astype(wide), coeffs.astype(wide)
+
+    def start(dtype: np.dtype) -> tuple[_Algebra, jax.Array, jax.Array]:
+        algebra = _Wide(tall) if dtype == wide else _Narrow(tall, method.symmetric)
+        return algebra, *_rescaled(algebra, x, inverse, eps, method.preconditioning, dtype)
+
+    def in_a_loop(unroll: bool) -> jax.Array:
+        algebra, x, gram = start(dtype)
+
+        def step(_: Any, x: jax.Array) -> jax.Array:
+            return _advance(algebra, x, algebra.gram(x), [coeffs])
+
+        return lax.fori_loop(1, steps, step, _advance(algebra, x, gram, [coeffs]), unroll=unroll)
+
+    def written_out(dtype: np.dtype, at_once: int) -> jax.Array:
+        algebra, x, gram = start(dtype)
+        rows = [coeffs] * steps if coeffs.ndim == 1 else list(coeffs)
+        for i in range(0, len(rows), at_once):
+            x = _advance(algebra, x, algebra.gram(x) if i else gram, rows[i : i + at_once])
+        return x
+
     if coeffs.ndim == 1 and not isinstance(steps, int):
-        first = advance(x, gram, [coeffs])
-        return lax.fori_loop(1, steps, lambda _, x: advance(x, algebra.gram(x), [coeffs]), first)
-    rows = [coeffs] * steps if coeffs.ndim == 1 else list(coeffs)
-    for i in range(0, len(rows), at_once):
-        x = advance(x, algebra.gram(x) if i else gram, rows[i : i + at_once])
-    return x
+        return in_a_loop(unroll=False)
+    is_oblong = max(x.shape[1:]) >= _OBLONG * min(x.shape[1:])
+    if not (method.may_pair and is_oblong and coeffs.ndim == 1):
+        return written_out(dtype, 1)
+    paired = np.dtype(np.float16) if dtype == jnp.bfloat16 else dtype
+    # Both are traced, and one is lowered. The loop is the quicker to trace.
+    return lax.platform_dependent(
+        tpu=lambda: in_a_loop(unroll=True).astype(paired), default=lambda: written_out(paired, 2)
+    )

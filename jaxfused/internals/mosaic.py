@@ -10,8 +10,6 @@ the call's operands and then of its results. The probe checks it on a GPU before
 
 import contextlib
 import dataclasses
-import hashlib
-import io
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -21,14 +19,39 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax._src import source_info_util
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.interpreters import mlir
-from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import builtin, llvm
+from jaxlib.xla_client import Traceback
 
 from jaxfused.internals import contexts
 
 _COMPILERS = threading.Semaphore(4)
+
+
+def _enclosing(name: str) -> Any:
+    op: Any = ir.InsertionPoint.current.block.owner
+    while op.operation.name != name:
+        op = op.operation.parent
+    return op
+
+
+def name_dumps(name: str) -> None:
+    """Names the debug dumps of the kernel that is being traced.
+
+    JAX 0.11 would number them, and the number is part of the kernel. A program's key in the
+    persistent cache would then depend on what the process has lowered before.
+    """
+
+    @plgpu.inline_mgpu()
+    def set_name(_: Any) -> None:
+        module = _enclosing("builtin.module").operation
+        module.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
+
+    set_name()
 
 
 def addresses(count: int) -> ir.Value:
@@ -36,9 +59,7 @@ def addresses(count: int) -> ir.Value:
 
     For `inline_mgpu`, and only once in a kernel.
     """
-    launch: Any = ir.InsertionPoint.current.block.owner
-    while launch.operation.name != "gpu.launch":
-        launch = launch.operation.parent
+    launch = _enclosing("gpu.launch")
     _, array = launch.operation.parent.regions[0].blocks[0].arguments
     # LLVM would split a plain array into its words, and take long to join them into vectors again.
     parts = f"array<{count // 16} x vector<16xi64>>, array<{count % 16} x i64>"
@@ -130,32 +151,16 @@ def _value(attribute: ir.Attribute) -> bytes | bool:
     return ir.StringAttr(attribute).value_bytes
 
 
-def _anonymous(bytecode: bytes, context: ir.Context) -> bytes:
-    """A kernel without its source locations, and without the serial number of its debug dumps.
-
-    They would make a program's key in the persistent cache depend on where jaxfused and JAX are
-    installed, and on what the process has lowered before.
-    """
-    context.allow_unregistered_dialects = True  # Mosaic GPU has renamed every operation.
-    kernel = ir.Module.parse(bytecode, context).operation
-    passmanager.PassManager.parse("builtin.module(strip-debuginfo)", context).run(kernel)
-    if "mosaic_gpu.dump_basename" in kernel.attributes:
-        del kernel.attributes["mosaic_gpu.dump_basename"]
-    written = io.BytesIO()
-    kernel.write_bytecode(written, desired_version=0)
-    return written.getvalue()
-
-
 def _only_kernel(module: ir.Module) -> Kernel:
     (main,) = (function.regions[0].blocks[0] for function in module.body)
     (call,) = (op for op in main if op.operation.name == "stablehlo.custom_call")
     if list(call.operands) != list(main.arguments):
         raise NotImplementedError("Pallas passes a kernel other operands than its arguments.")
-    entries: Any = call.attributes["mhlo.backend_config"]
-    configuration: dict[str, Any] = {entry.name: _value(entry.attr) for entry in entries}
-    bytecode = _anonymous(configuration["module"], module.context)
-    configuration |= {"module": bytecode, "kernel_hash": hashlib.sha256(bytecode).digest()}
-    return Kernel(ir.StringAttr(call.attributes["call_target_name"]).value, configuration)
+    configuration: Any = call.attributes["mhlo.backend_config"]
+    return Kernel(
+        ir.StringAttr(call.attributes["call_target_name"]).value,
+        {entry.name: _value(entry.attr) for entry in configuration},
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,7 +180,13 @@ def lower(
     card = _Card("jaxfused", None, "gpu", "{}.{}".format(*capability))
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=card)
     options = mlir.LoweringParameters(for_export=for_export)
-    with contexts.top_level(), jax.enable_x64(x64), jax.sharding.use_abstract_mesh(mesh):
+    with (
+        contexts.top_level(),
+        jax.enable_x64(x64),
+        jax.sharding.use_abstract_mesh(mesh),
+        # The persistent cache ignores a program's source paths, but not those inside a kernel.
+        source_info_util.user_context(Traceback(), name_stack=source_info_util.NameStack()),
+    ):
         traced = jax.jit(fn, keep_unused=True).trace(types)
         lowered = traced.lower(lowering_platforms=("cuda",), _private_parameters=options)
     module: Any = lowered.compiler_ir()

@@ -103,6 +103,7 @@ def _lower(
     strides_bytes = [tiling.block // program.span(r) * program.dtype(r).itemsize for r in registers]
 
     def multi_tensor(tables_gmem: Any, _: Any) -> None:
+        mosaic.name_dumps("multi_tensor")
         block = lax.axis_index(_GRID_AXIS)
         if not program.stores:  # Backwards, so that the next pass starts on what L2 still holds.
             block = jnp.int32(blocks - 1) - block

@@ -96,6 +96,7 @@ def _multiply_all(form: Form, operands: Any) -> Any:
     tiles = count_tiles(side)
 
     def symmetric_product(x_gmem: Any, y_gmem: Any, factors: Any, addend: Any, out: Any) -> None:
+        mosaic.name_dumps("symmetric_product")
         block = lax.axis_index(_GRID_AXIS)
         matrix, (row, column) = block // tiles, place(block % tiles, side)
         scale, weight = factors[0], factors[2]

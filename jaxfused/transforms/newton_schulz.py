@@ -4,7 +4,6 @@ It drives each singular value of `X` from (0, 1] towards 1, and keeps the singul
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

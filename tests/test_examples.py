@@ -28,7 +28,6 @@ def test_the_demo_learns_as_optax_does(demo, capsys):
     assert ours[1] < ours[0] - 0.5
 
 
-@pytest.mark.slow
 def test_the_demo_learns_alike_with_muon_in_both_dtypes(demo, capsys):
     demo(["--size", "small", "--steps", "25", "--muon"])
     lines = capsys.readouterr().out.splitlines()
@@ -38,7 +37,6 @@ def test_the_demo_learns_alike_with_muon_in_both_dtypes(demo, capsys):
     assert narrow[1] < narrow[0] - 0.5
 
 
-@pytest.mark.slow
 def test_the_demo_learns_alike_in_five_bytes_a_parameter(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example = runpy.run_path(str(ROOT / "examples" / "compare_formats.py"))
@@ -52,9 +50,7 @@ def test_the_demo_learns_alike_in_five_bytes_a_parameter(monkeypatch, capsys, tm
     assert (tmp_path / "curves.svg").stat().st_size
 
 
-@pytest.mark.parametrize(
-    "name", [*(pytest.param(x, marks=pytest.mark.slow) for x in ("sgd", "adamw")), "muon"]
-)
+@pytest.mark.parametrize("name", ["sgd", "adamw", "muon"])
 def test_the_convolutional_network_reads_held_out_digits(kernels, name):
     example = runpy.run_path(str(ROOT / "examples" / "digits.py"))
     assert example["train"](example["OPTIMIZERS"][name]) >= 0.97
@@ -68,7 +64,6 @@ def test_the_demo_names_a_file_that_it_cannot_use(demo, capsys, tmp_path):
         assert message in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_the_float16_example_overflows_and_reaches_the_float32_loss(kernels, capsys):
     runpy.run_path(str(ROOT / "examples" / "float16_training.py"), run_name="__main__")
     found = re.findall(r"loss (\S+) -> (\S+), (\d+) steps skipped", capsys.readouterr().out)

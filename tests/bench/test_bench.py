@@ -63,7 +63,6 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
 
 
 @pytest.mark.parametrize("name", workloads.MORE)
-@pytest.mark.slow
 def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     name, emulated, monkeypatch, capsys
 ):
@@ -83,7 +82,6 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
 @pytest.mark.parametrize(
     "name", [x for x in cases.CASES if x.startswith(("mesh-", "missed-", "muon-gpt2"))]
 )
-@pytest.mark.slow
 def test_each_mesh_each_miss_and_muon_agree_with_optax(name, monkeypatch, capsys):
     case = dataclasses.replace(cases.CASES[name], shapes=lambda: [(40, 50)])
     monkeypatch.setitem(cases.CASES, "small", case)
@@ -109,7 +107,6 @@ def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
     assert falls["jaxfused"] == pytest.approx(falls["optax"], rel=1e-3)
 
 
-@pytest.mark.slow
 def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax(monkeypatch, tmp_path):
     monkeypatch.setitem(cases.CASES, "mixed", cases.TreeCase(trees.mlp, dtype="mixed"))
     bench.main(["mixed", "mlp-eager", *QUICK, "--json", str(tmp_path / "out.json")])

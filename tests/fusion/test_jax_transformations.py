@@ -239,12 +239,18 @@ def test_eval_shape_of_init_and_update_gives_optaxs_types():
     assert types(clip_adamw()) == types(ref.optax_clip_adamw())
 
 
+# JAX 0.10's kernels would abort on an A100, so its exports hold none. See `tests/compiled`.
+exports_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
+
+
+@exports_kernels
 def test_a_step_is_exported_for_cuda_with_its_kernels():
     step = jax.jit(lambda *args: first_step(clip_adamw())(*args)[0])
     exported = jax.export.export(step, platforms=("cuda",))(PARAMS, GRADS)
     assert exported.mlir_module().count("custom_call @mosaic_gpu") == 2
 
 
+@exports_kernels
 def test_only_an_exported_kernel_is_written_for_older_readers(monkeypatch):
     from jax.experimental.mosaic.gpu import core
 

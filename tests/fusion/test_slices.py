@@ -10,7 +10,9 @@ from jax import lax
 
 import jaxfused
 from tests.support import references as ref
+from tests.support import sliced
 from tests.support.backends import first_step, lower_for_cuda, optax_step
+from tests.support.optimizers import clip_adamw
 
 
 def all_sliced(tx, params, grads):
@@ -64,12 +66,26 @@ def test_results_are_optaxs_and_arguments_stay(kernels, program, donate):
     ref.assert_same_bits(args[len(donate) :], start[len(donate) :])
 
 
-def test_a_barrier_stands_before_and_after_each_aliased_buffer():
+@pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
+@pytest.mark.parametrize("kernels", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("name", sliced.CASES)
+def test_a_slice_that_no_kernel_could_take_has_xlas_results(kernels, name):
+    plain, args = sliced.CASES[name]("xla")
+    expected = jax.jit(plain)(*args)
+    fn, args = sliced.CASES[name](None)
+    launches = 0 if "symmetric" in name else None
+    got = kernels.run(fn, *jax.tree.map(jnp.array, args), donate=(0,), launches=launches)
+    ref.assert_close(got, expected)
+
+
+def test_a_barrier_stands_before_each_operand_and_after_each_result():
     x = jax.ShapeDtypeStruct((8, 8), "float32")
-    step = jax.jit(first_step(jaxfused.sgd(0.1)), donate_argnums=0)
+    step = jax.jit(first_step(clip_adamw()), donate_argnums=0)
     text = lower_for_cuda(step, x, x).as_text()
-    ((result, operands, aliased),) = re.findall(
-        r"(%\w+) = \S+ @mosaic_gpu_v2\((.*?)\).*operand_index = (\d+)", text
-    )
-    assert f"{operands.split(', ')[int(aliased)]} = stablehlo.optimization_barrier" in text
-    assert f"stablehlo.optimization_barrier {result} " in text
+    calls = re.findall(r"(%\w+)(?::\d+)? = \S+ @mosaic_gpu_v2\((.*?)\)", text)
+    assert len(calls) == 2
+    for result, operands in calls:
+        for operand in re.findall(r"%\w+", operands):
+            assert re.search(rf"{operand}(:\d+)? = stablehlo.optimization_barrier", text)
+        users = re.findall(rf"= (\S+) .*{result}\b", text)
+        assert set(users) == {"stablehlo.optimization_barrier"}

@@ -100,6 +100,7 @@ def test_a_second_run_has_the_same_bits():
     ref.assert_same_bits(first, second)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX 0.10 exports no kernel")
 def test_a_kernel_compiles_ahead_unless_it_is_exported(monkeypatch):
     assert probe.failure() is None  # Its own kernel is not to be counted.
     jobs, start = [], mosaic.compile_ahead

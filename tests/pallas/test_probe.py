@@ -1,10 +1,15 @@
+import re
+import types
 import warnings
 
 import jax
+import jax.numpy as jnp
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jaxfused
-from jaxfused.pallas import emulation, probe
+from jaxfused.pallas import cards, emulation, probe, tiling
+from tests.support import meshes
 from tests.support import references as ref
 from tests.support.backends import kernel_aliases, lower_for_cuda, optax_step
 from tests.support.optimizers import clip_adamw
@@ -29,6 +34,49 @@ def test_only_a_right_answer_passes():
     assert "wrong result" in probe.try_launch(wrong_store, cpu)
     assert "wrong result" in probe.try_launch(wrong_sum, cpu)
     assert "no kernel image" in probe.try_launch(crash, cpu)
+
+
+def buffers(fn, *args):
+    """The most that one kernel of the program is passed, not counting a buffer's second use."""
+    text = lower_for_cuda(jax.jit(fn), *args).as_text()
+    calls = re.findall(r"%\w+(?::(\d+))? = \S+ @mosaic_gpu_v2\((.*?)\)(.*)", text)
+    return max(
+        int(results or 1) + operands.count("%") - rest.count("#stablehlo.output_operand_alias")
+        for results, operands, rest in calls
+    )
+
+
+def test_the_probe_passes_as_many_buffers_as_the_widest_launch():
+    leaves = [jax.ShapeDtypeStruct((2,), "float32")] * tiling.MAX_BUFFERS
+    widest = buffers(jaxfused.global_norm, leaves)
+    operands = [jnp.ones(2)], [[jnp.ones(3)] * 2] * 2
+    probed = buffers(lambda *args: probe.widest_launch(probe._PROGRAM, *args), *operands)
+    assert probed >= widest > tiling.MAX_BUFFERS
+
+
+@pytest.mark.parametrize(
+    ("capability", "cure"),
+    [("7.5", "Ampere"), ("8.0", "JAX 0.11" if jax.__version_info__ < (0, 11) else "widest_launch")],
+)
+def test_the_widest_launch_is_tried_unless_it_would_abort(monkeypatch, capability, cure):
+    card = types.SimpleNamespace(compute_capability=capability, device_kind="a card")
+    monkeypatch.setattr(cards, "gpus", lambda: [card])
+    monkeypatch.setattr(probe, "try_launch", lambda run, _: f"{run.__name__} was tried")
+    assert cure in probe.failure.__wrapped__()
+
+
+def test_the_probe_runs_whatever_the_program_that_asks_is_inside(monkeypatch):
+    verdicts = []
+
+    def asking(x):
+        with jax.transfer_guard("disallow_explicit"), jax.no_tracing():
+            verdicts.append(probe._first_failure(lambda x: probe.try_launch(emulation.run, x)))
+        return x + jax.lax.axis_index("x")
+
+    monkeypatch.setattr(cards, "gpus", lambda: jax.devices("cpu")[1:2])
+    with jax.set_mesh(meshes.line()):
+        got = jax.jit(jax.shard_map(asking, in_specs=P("x"), out_specs=P("x")))(jnp.zeros(8, int))
+    assert verdicts == [None] and got.tolist() == list(range(8))
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def test_only_a_right_product_passes_the_probe():
 
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(cards, "is_hopper", lambda: True)
+    monkeypatch.setattr(cards, "is_hopper", lambda *_: True)
     monkeypatch.setattr(probe, "product_failure", lambda: None)
 
 
@@ -135,7 +135,7 @@ def test_explain_counts_them_and_another_card_takes_xla(hopper, monkeypatch):
     plan = explained()
     assert plan.symmetric_products == 2
     assert "2 symmetric products" in str(plan)
-    monkeypatch.setattr(cards, "is_hopper", lambda: False)
+    monkeypatch.setattr(cards, "is_hopper", lambda *_: False)
     assert explained().symmetric_products == 0
 
 

@@ -4,9 +4,11 @@ import dataclasses
 
 import jax
 import optax
+from jax.extend import core
 
 from jaxfused.fusion import report
-from tests.support import hlo
+from jaxfused.internals import jaxprs
+from tests.support import compile_only, hlo
 
 
 @dataclasses.dataclass
@@ -16,7 +18,7 @@ class Backend:
     launches: tuple = ()
     not_fused: tuple = ()
     products: int = 0
-    copied_arrays: int = 0  # Around real kernels; the `jnp` executor aliases nothing.
+    _gpu_text: object = str  # Gives its HLO with the real kernels.
 
     @property
     def planned(self):
@@ -26,9 +28,23 @@ class Backend:
     def implementation(self):
         return "pallas" if self.planned else "xla"
 
+    @property
+    def copied_arrays(self):
+        """Around the real kernels. The `jnp` executor aliases nothing, so they are compiled."""
+        return hlo.copied_arrays(self._gpu_text())
+
+    def _compile_for_hopper(self, fn, types, **options):
+        if not compile_only.is_available():
+            return ""
+        lowered = lower_for_cuda(jax.jit(_not_emulated(fn), **options), *types)
+        text = compile_only.compile_lowered("sm_90", lowered)
+        assert hlo.kernels(text) == len(self.launches)
+        return text
+
     def compile(self, fn, *args, launches=None, donate=(), **options):
         """`launches` is the number that a planned backend must make; by default at least one."""
-        lowered = jax.jit(lambda *args: fn(*args), donate_argnums=donate, **options).lower(*args)
+        options["donate_argnums"] = donate
+        lowered = jax.jit(lambda *args: fn(*args), **options).lower(*args)
         found = report.read(lowered.compiler_ir())
         self.launches, self.not_fused = found.launches, found.not_fused
         self.products = found.symmetric_products
@@ -38,7 +54,11 @@ class Backend:
         text = compiled.as_text()
         assert hlo.kernels(text) == (len(self.launches) + self.products) * (self.name == "gpu")
         if self.name == "gpu":
-            self.copied_arrays = hlo.copied_arrays(text)
+            assert not hlo.kernels_on_slices(text)
+            self._gpu_text = lambda: text
+        elif self.name == "emulated":
+            types = jax.tree.map(_type_of, args)
+            self._gpu_text = lambda: self._compile_for_hopper(fn, types, **options)
         return compiled
 
     def run(self, fn, *args, **options):
@@ -52,6 +72,29 @@ class Backend:
         for grads in gradients:
             params, state = step(params, state, grads)
         return params, state
+
+
+def _not_emulated(fn):
+    """It changes the jaxpr, since an inner `jit` would not be traced again."""
+
+    def change(eqn):
+        route = eqn.params.get("route")
+        return {"route": dataclasses.replace(route, emulate=False)} if route else {}
+
+    def run(*args):
+        jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*args)
+        real = core.jaxpr_as_fun(jaxprs.map_params(jaxpr, change))
+        return jax.tree.unflatten(jax.tree.structure(results), real(*jax.tree.leaves(args)))
+
+    return run
+
+
+def _type_of(x):
+    """What is left of an argument once it has been donated."""
+    if not isinstance(x, jax.Array):
+        return x
+    where = x.sharding if x.committed else None
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type, sharding=where)
 
 
 def optax_step(tx):

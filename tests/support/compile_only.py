@@ -21,15 +21,21 @@ import warnings
 import jax
 import pytest
 from jax.experimental import topologies
+from jax.extend.backend import get_compile_options
+from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import xla_client
+from jaxlib.mlir import ir
 
 from jaxfused import NotFusedWarning
 from jaxfused.fusion import report
 from tests.support import hlo
 
-# For each card, the shared memory that a block may ask for, in kB.
-CARDS = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+CARDS = "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"
+# What a block may ask for, on the cards where that is not 99 kB.
+_SHARED_KB = {"sm_75": 64, "sm_80": 163, "sm_90": 227, "sm_100": 227}
 _PLUGINS = "jax-cuda12-plugin", "jax-cuda13-plugin"
+_MISSING = "needs JAX's CUDA plugin, but no GPU: make setup CUDA=cuda13"
 _processes = {}
 
 
@@ -54,6 +60,7 @@ def _description(card):
     major, minor = divmod(int(card.removeprefix("sm_")), 10)
     extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     capability = f"{{major: {major} minor: {minor} feature_extension: {extension}}}"
+    shared_kb = _SHARED_KB.get(card, 99)
     facts = {
         "cuda_compute_capability": capability,
         "core_count": 132,
@@ -65,8 +72,8 @@ def _description(card):
         "registers_per_block_limit": 2**16,
         "registers_per_core_limit": 2**16,
         "shared_memory_per_block": 48 * 2**10,
-        "shared_memory_per_block_optin": CARDS[card] * 2**10,
-        "shared_memory_per_core": (CARDS[card] + 1) * 2**10,
+        "shared_memory_per_block_optin": shared_kb * 2**10,
+        "shared_memory_per_core": (shared_kb + 1) * 2**10,
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 2**16 - 1,
         "block_dim_limit_z": 2**16 - 1,
@@ -90,10 +97,14 @@ def _start():
     jax.devices()  # This loads the plugin.
 
 
-def _compile(card, count, lower, args):
-    devices = topologies.get_topology_desc(
+def _devices(card, count):
+    return topologies.get_topology_desc(
         platform="cuda", target_config=_description(card), topology=f"1x1x{count}"
     ).devices
+
+
+def _compile(card, count, lower, args):
+    devices = _devices(card, count)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         lowered = lower(devices, *args)
@@ -104,23 +115,45 @@ def _compile(card, count, lower, args):
     )
 
 
-def compile_for(card, lower, *args, count=1):
-    """Compiles `lower(devices, *args)` for `count` such cards. Its exceptions are raised here.
+def _compile_text(card, text):
+    devices, options = _devices(card, 1), get_compile_options(num_replicas=1, num_partitions=1)
+    module = ir.Module.parse(text, mlir.make_ir_context())
+    compiled = devices[0].client.compile(module, xla_client.DeviceList(tuple(devices)), options)
+    return compiled.hlo_modules()[0].to_string()
 
-    Without the compiler the test is skipped, or fails if JAXFUSED_REQUIRE_COMPILER is set.
-    """
-    if not any(list(importlib.metadata.distributions(name=name)) for name in _PLUGINS):
-        stop = pytest.fail if os.environ.get("JAXFUSED_REQUIRE_COMPILER") else pytest.skip
-        stop("needs JAX's CUDA plugin, but no GPU: make setup CUDA=cuda13")
+
+def is_available():
+    """Whether there is a compiler. If JAXFUSED_REQUIRE_COMPILER is set, there must be one."""
+    found = any(list(importlib.metadata.distributions(name=name)) for name in _PLUGINS)
+    if not found and os.environ.get("JAXFUSED_REQUIRE_COMPILER"):
+        pytest.fail(_MISSING)
+    return found
+
+
+def _in_process(card, fn, *args):
+    if not is_available():
+        pytest.skip(_MISSING)
     if card not in _processes:
+        for other in set(_processes) - {"sm_90"}:  # Most tests use that one. Each takes a gigabyte.
+            _processes.pop(other).shutdown()
         context = multiprocessing.get_context("spawn")
         _processes[card] = concurrent.futures.ProcessPoolExecutor(1, context, _start)
         atexit.register(_processes[card].shutdown)
     try:
-        return _processes[card].submit(_compile, card, count, lower, args).result()
+        return _processes[card].submit(fn, card, *args).result()
     except concurrent.futures.BrokenExecutor:
         del _processes[card]
         pytest.fail(f"Compiling for {card} killed the process. Its last words are in stderr.")
+
+
+def compile_for(card, lower, *args, count=1):
+    """Compiles `lower(devices, *args)` for `count` such cards. Its exceptions are raised here."""
+    return _in_process(card, _compile, count, lower, args)
+
+
+def compile_lowered(card, lowered):
+    """The HLO of a program that this process has lowered for CUDA and one device."""
+    return _in_process(card, _compile_text, lowered.as_text())
 
 
 def placed(tree, devices):

@@ -75,7 +75,6 @@ def test_the_norm_of_1024_bfloat16_leaves_is_summed_in_float32(kernels):
     ref.assert_same_bits(norm_of_1024_leaves(kernels, [1], launches=0), np.float32(32))
 
 
-@pytest.mark.slow
 def test_a_launch_sums_1024_bfloat16_leaves_in_float32(kernels):
     ref.assert_same_bits(norm_of_1024_leaves(kernels, [0.5] * 4, launches=1), np.float32(32))
 

@@ -1,6 +1,7 @@
 """Muon's iteration against float64, at the device's default precision, and its batches."""
 
 import collections
+import re
 
 import hypothesis
 import jax
@@ -157,14 +158,34 @@ def test_each_leaf_of_several_batches_gets_its_own_result(kernels, donate):
         ref.assert_same_bits(params, start)
 
 
-def test_a_tpu_takes_single_steps_since_all_its_products_round_to_bfloat16(monkeypatch):
-    def products():
-        equations = jaxprs.equations(jax.make_jaxpr(orthogonalized())(jnp.ones((4, 8))))
-        return sum(x.primitive.name == "dot_general" for x in equations)
+@pytest.mark.filterwarnings("ignore::jaxfused.NotFusedWarning")
+@pytest.mark.parametrize("host", ["cpu", "tpu"])
+@pytest.mark.parametrize(
+    ("ns_dtype", "single", "paired"), [(None, "f32", "f32"), ("bfloat16", "bf16", "f16")]
+)
+def test_only_a_tpu_takes_single_steps_whichever_host_exports(
+    monkeypatch, host, ns_dtype, single, paired
+):
+    """All of a TPU's products round to bfloat16."""
+    monkeypatch.setattr(jax, "default_backend", lambda: host)
+    step = jax.jit(orthogonalized(ns_dtype=ns_dtype, ns_steps=2))
 
-    assert products() == 7 + 7 + 3
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    assert products() == 5 * 3
+    def products(platform):
+        text = jax.export.export(step, platforms=[platform])(jnp.ones((4, 8))).mlir_module()
+        return re.findall(r"dot_general.* -> tensor<1x4x(\d)x(\w+)>", text)
+
+    assert {dtype for _, dtype in products("tpu")} == {single}
+    assert {dtype for _, dtype in products("cuda")} == {paired}
+    # A pair has one product by the matrix itself.
+    assert [products(x).count(("8", d)) for x, d in [("tpu", single), ("cuda", paired)]] == [2, 1]
+
+
+@pytest.mark.parametrize(("ns_dtype", "bound"), [(None, 1e-3), ("bfloat16", 0.05)])
+def test_a_tpus_single_steps_follow_float64(monkeypatch, ns_dtype, bound):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda tpu, default: tpu())
+    grads = list(ref.draw(SHAPES[1:]).values())
+    for x, got in zip(grads, jax.jit(orthogonalized(ns_dtype=ns_dtype))(grads), strict=True):
+        assert distance(got, ref.numpy_newton_schulz(x)) < bound
 
 
 @pytest.mark.parametrize("scale", [1e-60, 1e60])

@@ -3,7 +3,8 @@ VENV ?= .venv
 # uv, where there is one, installs several times as fast as pip. `make UV=` takes pip.
 UV ?= $(shell command -v uv)
 INSTALL = $(if $(UV),$(UV) pip install --python $(VENV),$(VENV)/bin/python -m pip install --no-compile)
-# The CUDA extra follows the driver: CUDA 13 needs version 580.
+# The CUDA extra follows the driver: CUDA 13 needs version 580. Without a GPU, `CUDA=cuda13`
+# installs the compiler that `tests/compiled` needs.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
 CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
 comma := ,
@@ -11,7 +12,7 @@ EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 READY := $(VENV)/.ready-$(CUDA)$(JAX)
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
-ROUTES ?= tests/fusion tests/pallas
+ROUTES ?= tests/fusion tests/pallas tests/compiled
 
 .PHONY: setup demo test test-routes test-optax test-package lint check bench
 
@@ -25,7 +26,7 @@ test: $(READY)
 
 # What depends on JAX's internals. For one version: make test-routes JAX=0.12 VENV=.venv-0.12
 test-routes: $(READY)
-	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) $(ROUTES) -k 'not random' $(ARGS)
+	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) $(ROUTES) $(ARGS)
 
 test-optax: $(READY)
 	$(VENV)/bin/python -m tests.optax_suite $(PYTEST_FLAGS) $(ARGS)

@@ -18,10 +18,11 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxfused.fusion import positions, report, shards, xla_sums
 from jaxfused.fusion.axis_orders import Order
+from jaxfused.fusion.graph import Value, is_apart
 from jaxfused.fusion.plan import Launch
 from jaxfused.internals import lowering, types
-from jaxfused.pallas import emulation, executors
-from jaxfused.pallas.spec import Columns, Executor, Program, Results, Scalars
+from jaxfused.pallas import emulation, executors, tiling
+from jaxfused.pallas.spec import Columns, Executor, Places, Program, Results, Scalars
 
 launch_p = core.Primitive("jaxfused_launch")
 launch_p.multiple_results = True
@@ -73,6 +74,17 @@ class _Call:
     shardings: tuple[Any, ...]
     orders: tuple[Order | None, ...]
     executor: Executor
+    aligned: Places
+
+
+def _is_aligned(value: Value) -> bool:
+    """Whether a kernel can read an array where it lies, even if XLA makes it a slice.
+
+    That is known only of our own batches: Muon's iteration returns equal parts of whole buffers.
+    """
+    if value.node is None or not is_apart(value.node.eqn) or value.sharding is not None:
+        return False
+    return value.size * value.dtype.itemsize % tiling.BUFFER_ALIGNMENT_BYTES == 0
 
 
 def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
@@ -81,7 +93,14 @@ def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> 
     executor = xla_sums.run if launch.on_xla else emulation.run if emulate else executors.launch
     sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
     orders = tuple(value.order for value in launch.arrays[0])
-    call = _Call(launch.program, tree, sizes, launch.first_blocks[-1], shardings, orders, executor)
+    aligned = frozenset(
+        (i, leaf)
+        for i, column in enumerate(launch.arrays)
+        for leaf, value in enumerate(column)
+        if _is_aligned(value)
+    )
+    blocks = launch.first_blocks[-1]
+    call = _Call(launch.program, tree, sizes, blocks, shardings, orders, executor, aligned)
     results = iter(launch_p.bind(*operands, call=call))
     stored = [list(itertools.islice(results, len(sizes))) for _ in launch.program.stores]
     return stored, list(results)
@@ -119,8 +138,9 @@ def _turned(columns: Columns, orders: Sequence[Order | None]) -> Columns:
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
     program, executor = call.program, call.executor
-    if executor is executors.launch and ctx.is_forward_compat():
-        executor = functools.partial(executors.launch, for_export=True)
+    if executor is executors.launch:
+        for_export = ctx.is_forward_compat()
+        executor = functools.partial(executors.launch, for_export=for_export, aligned=call.aligned)
 
     def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
         scalars, arrays = call.tree.unflatten(operands)

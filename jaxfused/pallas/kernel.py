@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxfused.internals import mosaic
 from jaxfused.pallas import cards, memory, ops
 from jaxfused.pallas.scalars import pack, unpack
-from jaxfused.pallas.spec import Columns, Program, Results, Scalars
+from jaxfused.pallas.spec import Columns, Places, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
 
 _GRID_AXIS = "jaxfused_block"  # It shares a namespace with the axes of the user's mesh.
@@ -132,7 +132,13 @@ def _lower(
 
 
 def run(
-    program: Program, scalars: Scalars, arrays: Columns, *, for_export: bool, padding: int
+    program: Program,
+    scalars: Scalars,
+    arrays: Columns,
+    *,
+    for_export: bool,
+    padding: int,
+    aligned: Places,
 ) -> Results:
     """See `executors.launch`."""
     tiling, tables = choose(program), pack(program, scalars)
@@ -152,6 +158,6 @@ def run(
     ]
     overwritten = [store.overwrites for store in program.stores if store.overwrites is not None]
     refs = tables, [arrays[-1][0]] * padding
-    (fresh, partials), written = kernel.call(refs, arrays, (fresh, partials), overwritten)
+    (fresh, partials), written = kernel.call(refs, arrays, (fresh, partials), overwritten, aligned)
     made, new = iter(fresh), dict(zip(overwritten, written, strict=True))
     return [next(made) if i is None else new[i] for _, i in program.stores], partials

@@ -108,6 +108,7 @@ class Program:
 
 Scalars = Sequence[jax.Array]
 Columns = Sequence[Sequence[jax.Array]]
+Places = frozenset[tuple[int, int]]  # Some arrays of `Columns`, each by its column and leaf.
 Results = tuple[list[list[jax.Array]], list[jax.Array]]
 
 

@@ -12,6 +12,7 @@ from jaxfused.pallas.spec import Program
 
 THREADS = 128  # One warpgroup.
 ALIGNMENT_BYTES = 16  # The widest access that a thread can make.
+BUFFER_ALIGNMENT_BYTES = 256  # Mosaic GPU refuses to launch on a buffer that has less.
 # Each buffer's address takes 8 bytes of a kernel's parameters. CUDA allows 32,764 bytes in all
 # since version 12.1, and 4,096 before.
 MAX_BUFFERS = 1024

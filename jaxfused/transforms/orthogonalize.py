@@ -91,7 +91,7 @@ def orthogonalize(
             x, inverse = _normalized(members, view, [factors[i] for i in numbers], eps)
             count = steps if traced is None else traced
             done.append(newton_schulz.iterate(x, inverse, coeffs, count, eps, dtype, method))
-        # Slices that pass no barrier are read where they lie.
+        # Equal parts of a whole buffer, which the next kernel reads where they lie if it can.
         parts = {
             i: views[i].from_batch(part)
             for numbers, x in zip(batches, done, strict=True)

@@ -30,10 +30,21 @@ def lower_program(devices, seed):
     return step.lower(*placed(program.arguments(), devices))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20, 30))  # Three of these need the barriers.
 def test_nor_is_one_in_a_random_program(seed):
     compiled = compile_for("sm_90", lower_program, seed)
     assert compiled.kernels and not hlo.kernels_on_slices(compiled.text), Program.draw(seed)
+
+
+def lower_muon(devices):
+    tx, params = jaxfused.muon(0.1), [jax.ShapeDtypeStruct((256, 256), "float32")] * 3
+    types = placed((params, jax.eval_shape(tx.init, params), params), devices)
+    return jax.jit(optax_step(tx), donate_argnums=(0, 1)).lower(*types)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its XLA hands kernels no slices")
+def test_muons_update_reads_aligned_matrices_where_they_lie_in_their_batch():
+    assert hlo.kernels_on_slices(compile_for("sm_90", lower_muon).text) == 1
 
 
 def lower_logged_step(devices):

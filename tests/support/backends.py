@@ -54,7 +54,6 @@ class Backend:
         text = compiled.as_text()
         assert hlo.kernels(text) == (len(self.launches) + self.products) * (self.name == "gpu")
         if self.name == "gpu":
-            assert not hlo.kernels_on_slices(text)
             self._gpu_text = lambda: text
         elif self.name == "emulated":
             types = jax.tree.map(_type_of, args)

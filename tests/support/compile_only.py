@@ -157,14 +157,15 @@ def compile_lowered(card, lowered):
 
 
 def placed(tree, devices):
-    """The types of a tree's arrays. Several devices share the first axis of each, as "x"."""
+    """The types of a tree's arrays. Several devices share a first axis that they divide, as "x"."""
     mesh = Mesh(devices, ("x",))
 
     def place(x):
         if len(devices) == 1:
             sharding = jax.sharding.make_single_device_sharding(devices[0])
         else:
-            sharding = NamedSharding(mesh, PartitionSpec(*["x"][: x.ndim]))
+            divides = x.ndim and x.shape[0] % len(devices) == 0
+            sharding = NamedSharding(mesh, PartitionSpec("x") if divides else PartitionSpec())
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map(place, tree)

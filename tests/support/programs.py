@@ -36,7 +36,7 @@ OPTIMIZERS = {
     "adam": lambda x, rate, **o: x.adam(rate, 0.5, 0.75, eps=0.1, **o),
     "clip_adamw": lambda x, rate, **o: _clipped(x, x.adamw(rate, 0.5, 0.75, eps=0.1, **o), **o),
     "rmsprop": lambda x, rate, **o: x.rmsprop(rate, 0.75, eps=0.1, **o),
-    "adagrad": lambda x, rate, **o: x.adagrad(rate, **o),
+    "adagrad": lambda x, rate, **o: x.adagrad(rate, eps=0.1, **o),
     "lamb": lambda x, rate, **o: x.lamb(rate, 0.5, 0.75, eps=0.1, **o),
 }
 # From a maker of the optimizer and the `implementation` option to a step.

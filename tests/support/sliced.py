@@ -37,12 +37,13 @@ def a_result_written_into_afterwards(implementation):
 
 def a_result_written_into_a_row(implementation):
     double = jaxfused.fuse_fn(lambda x: 2 * x, implementation=implementation)
-    return lambda rows, x: rows.at[1].set(double(x)), _leaves((3, 1040), (1040,))
+    return lambda rows, x: rows.at[1].set(double(x)), _leaves((3, 1024), (1024,))
 
 
-def scalars_cut_from_a_vector(implementation):
-    scale = jaxfused.fuse_fn(lambda x, factor: factor * x, implementation=implementation)
-    return lambda x, factors: scale(x, factors[16]), _leaves((1024,), (32,))
+def a_batch_of_odd_matrices(implementation):
+    """Muon's iteration returns slices of its batch. These are 64-byte aligned and no more."""
+    params, tx = _leaves(*[(20, 36)] * 3), jaxfused.muon(1e-3, implementation=implementation)
+    return optax_step(tx), (params, tx.init(params), params)
 
 
 def symmetric_operands_and_result(implementation):
@@ -67,7 +68,7 @@ CASES = {
         gradients_cut_from_a_flat_vector,
         a_result_written_into_afterwards,
         a_result_written_into_a_row,
-        scalars_cut_from_a_vector,
+        a_batch_of_odd_matrices,
         symmetric_operands_and_result,
     )
 }

@@ -12,7 +12,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -79,14 +79,15 @@ def fragmented(registers: Sequence[ir.Value], layout: Any, dtype: np.dtype) -> m
     )
 
 
-def _whole(arrays: Any) -> Any:
-    """Keeps XLA from handing a kernel these as slices of larger buffers.
+def _whole(array: jax.Array) -> jax.Array:
+    """Keeps XLA from handing a kernel this as a slice of a larger buffer.
 
     XLA does that to save a copy, with no regard for the kernel. A slice need not have the
     alignment that Mosaic GPU demands, an operand and its aliased result are sliced apart, and an
-    update of a result that is not an operand's buffer fails to compile.
+    update of a fresh result fails to compile. Each array has its own barrier, since a common one
+    changed XLA's schedule and led to copies.
     """
-    return lax.optimization_barrier(arrays)
+    return lax.optimization_barrier(array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,22 +103,13 @@ class Kernel:
         columns: Sequence[Sequence[jax.Array]],
         fresh: Any,
         overwritten: Sequence[int],
-        aligned: Container[tuple[int, int]] = (),
+        aligned: Iterable[tuple[int, int]] = (),
     ) -> tuple[Any, list[list[jax.Array]]]:
         """Arrays of the types `fresh`, and the new values of the overwritten columns.
 
         The kernel's buffers are the leaves of `refs`, of `columns` and of `fresh`, in that order.
         `aligned` has the column and leaf of each array that may be read as a slice.
         """
-
-        def guarded(number: int, column: Sequence[jax.Array]) -> list[jax.Array]:
-            spared = [
-                (number, i) in aligned and number not in overwritten for i in range(len(column))
-            ]
-            whole = iter(_whole([x for x, spare in zip(column, spared, strict=True) if not spare]))
-            return [x if spare else next(whole) for x, spare in zip(column, spared, strict=True)]
-
-        refs, columns = _whole(refs), list(itertools.starmap(guarded, enumerate(columns)))
         flatten: Any = jax.tree.flatten  # Its annotation does not resolve.
         operands, operands_tree = flatten((refs, columns))
         _, numbers = operands_tree.unflatten(range(len(operands)))
@@ -125,9 +117,9 @@ class Kernel:
         aliased = [number for i in overwritten for number in numbers[i]]
         aliases = dict(zip(aliased, itertools.count(len(results) - len(aliased))))
         call = jax.ffi.ffi_call(self.target, results, input_output_aliases=aliases)
-        first, *others = call(*operands, **self.configuration)
-        # Two barriers, since XLA 0.12 logs a warning if one takes all of a call's results.
-        return results_tree.unflatten(_whole([first]) + _whole(others))
+        spared = {numbers[column][leaf] for column, leaf in aligned}.difference(aliased)
+        operands = [x if i in spared else _whole(x) for i, x in enumerate(operands)]
+        return results_tree.unflatten(map(_whole, call(*operands, **self.configuration)))
 
 
 def compile_ahead(kernel: Kernel, gpu: Any) -> Future[None]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfused.bench import formats, moves, perceptrons, timing, torch_peer, trees, workloads
+from jaxfused.bench import formats, llama, moves, perceptrons, timing, torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
 
@@ -86,7 +86,7 @@ class EagerCase(TreeCase):
 
 
 @dataclasses.dataclass
-class PerceptronCase:
+class LoopCase:
     """A whole train step in a loop. Its outcome is the fall of the loss in the first five."""
 
     training: Callable[[Any], perceptrons.Training]
@@ -172,7 +172,7 @@ class TrainCase:
         }
 
 
-CASES: dict[str, TreeCase | PerceptronCase | TrainCase | formats.FormatCase] = {
+CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "gpt2": TreeCase(trees.gpt2),
     "resnet50": TreeCase(trees.resnet50),
     "lora": TreeCase(trees.lora),
@@ -200,11 +200,12 @@ CASES: dict[str, TreeCase | PerceptronCase | TrainCase | formats.FormatCase] = {
     },
     "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
     "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
-    "train-mlp": PerceptronCase(perceptrons.plain),
-    "train-mlp-sgd": PerceptronCase(perceptrons.plain, workloads.plain_sgd),
-    "train-mlp-seeds": PerceptronCase(perceptrons.seeds),
-    "train-nnx": PerceptronCase(perceptrons.nnx, needs="flax"),
-    "train-equinox": PerceptronCase(perceptrons.equinox, needs="equinox"),
+    "train-mlp": LoopCase(perceptrons.plain),
+    "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
+    "train-mlp-seeds": LoopCase(perceptrons.seeds),
+    "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
+    "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
+    "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw),
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),

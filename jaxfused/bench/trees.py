@@ -73,11 +73,10 @@ def _projections(width: int, keys: int, hidden: int) -> Shapes:
     return [*attention, (width, hidden), (width, hidden), (hidden, width)]
 
 
-def llama() -> Shapes:
-    """Llama 3.2 1B: 1.24B parameters in 146 leaves."""
-    width = 2048
-    layer = [(width,), (width,), *_projections(width, 512, 8192)]
-    return [(128256, width), *layer * 16, (width,)]
+def llama(layers: int = 16, vocabulary: int = 128256, width: int = 2048) -> Shapes:
+    """By default Llama 3.2 1B: 1.24B parameters in 146 leaves."""
+    layer = [(width,), (width,), *_projections(width, width // 4, 4 * width)]
+    return [(vocabulary, width), *layer * layers, (width,)]
 
 
 def gpt2_matrices() -> Shapes:

@@ -59,6 +59,10 @@ def clip_adamw(
     return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
 
 
+def plain_adamw(library: Any) -> optax.GradientTransformation:
+    return library.adamw(_RATE, weight_decay=_WEIGHT_DECAY)
+
+
 def plain_sgd(library: Any) -> optax.GradientTransformation:
     return library.sgd(_SGD_RATE)
 

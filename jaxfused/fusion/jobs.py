@@ -1,14 +1,15 @@
 """Splits one stage's work into jobs: all that is computed, element by element, for one leaf."""
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from jax.sharding import NamedSharding
 
 from jaxfused.fusion import positions
 from jaxfused.fusion.classify import fold_of
-from jaxfused.fusion.graph import Node, Value
+from jaxfused.fusion.graph import Graph, Kind, Node, Value
+from jaxfused.fusion.regions import Regions
 from jaxfused.pallas.spec import Op, Reduction
 
 # Work that shares an array shares a job, up to this many arrays. Past it registers would spill,
@@ -71,21 +72,35 @@ def reads(sink: Sink, stored: Container[Value]) -> list[Value]:
     return [v for v in _walk([sink.value], stored)[0] if v.is_array]
 
 
-def split(sinks: Sequence[Sink], stored: Container[Value]) -> list[Job]:
-    """Groups the sinks that read the same shards. `stored` is what earlier stages wrote."""
-    jobs: dict[Job, None] = {}
-    readers: dict[NamedSharding | None, dict[Value, Job]] = {}
+def leaves(graph: Graph) -> Regions:
+    """The arrays that elementwise work ties together."""
+    regions = Regions()
+    for node in graph.nodes:
+        for value in node.inputs if node.kind is Kind.MAP else ():
+            if value.size == node.outputs[0].size and value not in graph.uniform:
+                regions.join(value, node.outputs[0])
+    return regions
+
+
+def split(sinks: Sequence[Sink], stored: Container[Value], leaves: Regions) -> list[Job]:
+    """Groups the sinks that read the same shards. `stored` is what earlier stages wrote.
+
+    The sums over one leaf share a job too, so that its next job waits for a single launch.
+    """
+    jobs: dict[Job, set[Hashable]] = {}
+    holders: dict[NamedSharding | None, dict[Hashable, Job]] = {}
     for sink in sinks:
-        arrays, reader = reads(sink, stored), readers.setdefault(sink.value.sharding, {})
-        job = Job([], set(arrays))
-        for other in dict.fromkeys(reader[v] for v in arrays if v in reader):
+        arrays, holder = reads(sink, stored), holders.setdefault(sink.value.sharding, {})
+        wanted = [*arrays, *[("sum", leaves.of(sink.value))] * bool(sink.total)]
+        job, keys = Job([], set(arrays)), set(wanted)
+        for other in dict.fromkeys(holder[key] for key in wanted if key in holder):
             if len(job.reads | other.reads) <= MAX_ARRAYS:
                 job.sinks += other.sinks
                 job.reads |= other.reads
-                del jobs[other]
+                keys |= jobs.pop(other)
         job.sinks.append(sink)
-        jobs[job] = None
-        reader.update(dict.fromkeys(job.reads, job))
+        jobs[job] = keys
+        holder.update(dict.fromkeys(keys, job))
     return list(jobs)
 
 

@@ -15,15 +15,13 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jaxfused.fusion import graph, shards
+from jaxfused.fusion import flow, shards
 from jaxfused.fusion.regions import Regions
 from jaxfused.fusion.shards import Evidence, Hint, Placement
 from jaxfused.internals import lowering
 from jaxfused.pallas import ops
 
-_ELEMENTWISE = {*ops.NAMES, "add_any", "reduce_precision", "jaxfused_missed"}
-_CALLEES = graph.CALLS | {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr"}
-_CALLEES["shard_map"] = "jaxpr"
+_ELEMENTWISE = {*ops.NAMES, "add_any", "reduce_precision", "jaxfused_missed", "jaxfused_watched"}
 
 _Given = list[tuple[Any, Hint]]  # Variables, and what is known of them.
 
@@ -39,11 +37,6 @@ def _counterparts(eqn: Any, jaxpr: Any) -> Iterator[tuple[Any, Any]]:
     yield from zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False)
     if len(eqn.outvars) == len(jaxpr.outvars):
         yield from zip(eqn.outvars, jaxpr.outvars, strict=True)
-
-
-def _callees(eqn: Any) -> list[Any]:
-    called = eqn.params.get(_CALLEES.get(eqn.primitive.name), ())
-    return [getattr(x, "jaxpr", x) for x in jax.tree.leaves(called)]
 
 
 def _stated(
@@ -80,7 +73,7 @@ class _Ties:
                 self._join((v, eqn.outvars[0]) for v in eqn.invars)
             elif name in ("optimization_barrier", "device_put") and not hints:
                 self._join(zip(eqn.invars, eqn.outvars, strict=True))
-            for inner in _callees(eqn):
+            for inner in flow.bodies(eqn):
                 self.holds_fused |= name == "jaxfused" or found[inner].holds_fused
                 if name != "shard_map":
                     self._look_into(eqn, inner, found, moved={id(var) for var, _ in hints})
@@ -146,7 +139,7 @@ def _called_on_several_layouts(main: Any, given: _Given, found: _Found) -> set[A
     while todo:
         jaxpr, given = todo.pop()
         for eqn in jaxpr.eqns:
-            for inner in filter(lambda x: found[x].holds_fused, _callees(eqn)):
+            for inner in filter(lambda x: found[x].holds_fused, flow.bodies(eqn)):
                 inside = _given_inside(jaxpr, given, eqn, inner, found)
                 for var, hint in inside:
                     if hint.evidence > Evidence.WANTED and _same_shape(var, var):
@@ -167,7 +160,7 @@ def _hints(ctx: mlir.LoweringRuleContext) -> list[Hint | None]:
         found.on_several_layouts = _called_on_several_layouts(main, given, found)
     for (jaxpr, eqn), (inner, _) in itertools.pairwise(levels):
         # By equation, since the lowering of a loop traces its body anew.
-        shared = not found.on_several_layouts.isdisjoint(_callees(eqn))
+        shared = not found.on_several_layouts.isdisjoint(flow.bodies(eqn))
         given = [] if shared else _given_inside(jaxpr, given, eqn, inner, found)
     jaxpr, eqn = levels[-1]
     if eqn.primitive is not ctx.primitive:

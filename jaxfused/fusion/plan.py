@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxfused._parts import even_parts
-from jaxfused.fusion import axis_orders, classify, jobs, shards, traffic
+from jaxfused.fusion import axis_orders, classify, cuts, jobs, shards, traffic
+from jaxfused.fusion.arrivals import Arrival
 from jaxfused.fusion.graph import Builder, Graph, Kind, Node, Value, build
 from jaxfused.fusion.jobs import Recipe
 from jaxfused.fusion.rewrites import REWRITES
@@ -24,13 +25,14 @@ class Buffers:
     """What the surrounding program does with a function's buffers, by position.
 
     `free` lists the inputs that may be overwritten. `homes` maps an output to the input whose
-    buffer it has to end up in. `orders` says in which order of axes some inputs lie in memory. A
-    wrong entry costs a copy, never a wrong value.
+    buffer it has to end up in. `orders` says in which order of axes some inputs lie in memory, and
+    `arrivals` when each is made. A wrong entry costs a copy or memory, never a wrong value.
     """
 
     free: frozenset[int]
     homes: Mapping[int, int]
     orders: Mapping[int, axis_orders.Order] = dataclasses.field(default_factory=dict)
+    arrivals: Sequence[Arrival] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +167,7 @@ def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
         )
 
 
-def _group(recipes: Sequence[Recipe], allocator: _Allocator) -> list[Launch]:
+def _group(recipes: Sequence[Recipe], allocator: _Allocator, cutter: cuts.Cutter) -> list[Launch]:
     groups: dict[Program, list[Recipe]] = collections.defaultdict(list)
     for recipe in recipes:
         program = Program(
@@ -179,7 +181,12 @@ def _group(recipes: Sequence[Recipe], allocator: _Allocator) -> list[Launch]:
             recipe.grouped,
         )
         groups[program].append(recipe)
-    return [launch for program, group in groups.items() for launch in _launches(program, group)]
+    return [
+        launch
+        for program, group in groups.items()
+        for part in cutter.parts(group)
+        for launch in _launches(program, part)
+    ]
 
 
 def _copy_in_passing(graph: Graph, homes: Mapping[int, int]) -> None:
@@ -228,13 +235,14 @@ def make(
     free = [v for i, v in enumerate(graph.inputs) if i in buffers.free]
     homes = {graph.outputs[o]: graph.inputs[i] for o, i in buffers.homes.items()}
     stored: set[Value] = set()
-    stages = []
+    stages, leaves = [], jobs.leaves(graph)
     for nodes, sinks in schedule(graph, free, homes):
-        recipes = [jobs.describe(job, stored) for job in jobs.split(sinks, stored)]
+        recipes = [jobs.describe(job, stored) for job in jobs.split(sinks, stored, leaves)]
         stored.update(v for recipe in recipes for v in recipe.stores)
         stages.append((nodes, recipes))
     allocator = _Allocator(graph, free, homes, _last_readers(graph, stages))
-    return Plan(graph, [Stage(nodes, _group(recipes, allocator)) for nodes, recipes in stages])
+    cutter = cuts.Cutter(graph, buffers.arrivals)
+    return Plan(graph, [Stage(nodes, _group(work, allocator, cutter)) for nodes, work in stages])
 
 
 def without_barriers(jaxpr: Any) -> Plan:

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import axis_orders
+from jaxfused.fusion import arrivals, axis_orders
 from jaxfused.fusion.plan import Buffers
 from jaxfused.internals import lowering
 
@@ -127,7 +127,7 @@ def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
                 found = _of_callee(levels[depth - 1][1], jaxpr, found)
             found = _of_equation(jaxpr, eqn, found)
         if levels[-1][1].primitive is ctx.primitive:
-            return Buffers(found.free, found.homes, _orders(levels))
+            return Buffers(found.free, found.homes, _orders(levels), arrivals.of_operands(ctx))
     except lowering.UNKNOWN_JAX:
         pass  # XLA keeps the guess below right, by copying.
     return Buffers(frozenset(range(len(ctx.avals_in))), {})

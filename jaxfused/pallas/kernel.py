@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxfused.internals import mosaic
 from jaxfused.pallas import cards, memory, ops
-from jaxfused.pallas.scalars import pack, unpack
+from jaxfused.pallas.scalars import Table, pack, unpack
 from jaxfused.pallas.spec import Columns, Places, Program, Results, Scalars
 from jaxfused.pallas.tiling import Tiling, choose, count_tiles, first_blocks
 
@@ -91,7 +91,7 @@ def _lower(
     program: Program,
     tiling: Tiling,
     sizes: tuple[int, ...],
-    tables: tuple[tuple[str, int], ...],
+    tables: tuple[tuple[Table, int], ...],
     first: int,
     **context: bool,
 ) -> mosaic.Kernel:
@@ -123,7 +123,7 @@ def _lower(
         mesh=plgpu.Mesh(grid=(blocks,), grid_names=(_GRID_AXIS,)),
         compiler_params=_PARAMS,
     )
-    types = {dtype: jax.ShapeDtypeStruct((size,), dtype) for dtype, size in tables}
+    types = {key: jax.ShapeDtypeStruct((size,), key[0]) for key, size in tables}
     # Later cards add no instruction that it uses, so one kernel serves all, and can be exported.
     lowered = mosaic.lower(kernel, types, cards.OLDEST, **context)
     if not context["for_export"] and (gpus := cards.gpus()):
@@ -143,7 +143,7 @@ def run(
     """See `executors.launch`."""
     tiling, tables = choose(program), pack(program, scalars)
     sizes = tuple(x.size * program.span(0) for x in arrays[0])
-    lengths = tuple((dtype, len(table)) for dtype, table in tables.items())
+    lengths = tuple((key, len(table)) for key, table in tables.items())
     context = {"x64": jax.enable_x64.value, "for_export": for_export}
     kernel = _lower(program, tiling, sizes, lengths, len(tables) + padding, **context)
 

@@ -1,4 +1,8 @@
-"""Packs a launch's scalars into one table for each dtype, so that XLA fills them in one kernel."""
+"""Packs a launch's scalars into a few tables, so that XLA fills each in one kernel.
+
+Those of each leaf stand apart from those of all. XLA merges kernels that share an operand, and one
+kernel for the tables of all launches would make the first launch wait for the last one's gradients.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,21 +11,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfused.pallas.spec import Program, Scalars, carrier
+from jaxfused.pallas.spec import Program, Scalar, Scalars, carrier
+
+Table = tuple[str, bool]  # The name of a dtype, and whether the scalars differ by leaf.
 
 
-def pack(program: Program, scalars: Scalars) -> dict[str, jax.Array]:
-    """The tables, by the name of their dtype."""
-    entries: dict[str, list[jax.Array]] = {}
+def _table_of(scalar: Scalar) -> Table:
+    return carrier(scalar.dtype).name, scalar.per_leaf
+
+
+def pack(program: Program, scalars: Scalars) -> dict[Table, jax.Array]:
+    entries: dict[Table, list[jax.Array]] = {}
     passed = (scalar for scalar in program.scalars if scalar.constant is None)
     for scalar, values in zip(passed, scalars, strict=True):
         dtype = carrier(scalar.dtype)
-        entries.setdefault(dtype.name, []).append(values.reshape(-1).astype(dtype))
+        entries.setdefault(_table_of(scalar), []).append(values.reshape(-1).astype(dtype))
     return {name: jnp.concatenate(table) for name, table in entries.items()}
 
 
 def unpack(
-    program: Program, tables: Mapping[str, Any], leaf: jax.Array | int, leaves: int
+    program: Program, tables: Mapping[Table, Any], leaf: jax.Array | int, leaves: int
 ) -> list[jax.Array]:
     """Every scalar of one leaf, in its carrier dtype. The tables are arrays or kernel refs."""
     values, offsets = [], dict.fromkeys(tables, 0)
@@ -32,7 +41,7 @@ def unpack(
                 jnp.asarray(np.frombuffer(scalar.constant, scalar.dtype).astype(dtype)[0])
             )
             continue
-        offset = offsets[dtype.name]
-        values.append(tables[dtype.name][leaf + offset if scalar.per_leaf else offset])
-        offsets[dtype.name] += leaves if scalar.per_leaf else 1
+        table = _table_of(scalar)
+        values.append(tables[table][leaf + offsets[table] if scalar.per_leaf else offsets[table]])
+        offsets[table] += leaves if scalar.per_leaf else 1
     return values

@@ -1,6 +1,5 @@
 """Muon: orthogonalized momentum for matrices, beside AdamW for the other leaves."""
 
-import functools
 from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
@@ -168,15 +167,17 @@ def _orthogonal_momentum(
             None if views[path].is_stack else orthogonalize.normalizers(x, eps)
             for path, x in wide.items()
         ]
-        run = functools.partial(
-            orthogonalize.orthogonalize,
+        results = orthogonalize.orthogonalize(
+            list(narrow.values()),
+            factors,
+            state.ns_coeffs,
+            eps,
             steps=settings.ns_steps,
             views=[views[path] for path in wide],
             dtypes=dtypes,
             method=_method(settings, means),
+            apart=means.apart,
         )
-        operands = list(narrow.values()), factors, state.ns_coeffs, eps
-        results = means.apart(run)(*operands) if wide else []
         orthogonal = dict(zip(wide, results, strict=True))
 
         def finish(path: KeyPath, direction: jax.Array) -> jax.Array:

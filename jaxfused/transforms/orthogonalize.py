@@ -1,20 +1,22 @@
 """Orthogonalizes many leaves, with the matrices of one type as a batch."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jaxfused._parts import even_parts
 from jaxfused.transforms import newton_schulz, norms
 from jaxfused.transforms.matrices import View
 
-# A batch takes about three times this. Larger ones would gain nothing: this fills any GPU.
-_BATCH_BYTES = 2**28
+# A batch takes about three times this. Larger ones gain little, and keep more gradients waiting.
+_BATCH_BYTES = 2**27
 # Momentum can be twice the largest gradient. It comes here times this, and so stays finite.
 HEADROOM = 0.25
 
@@ -69,6 +71,38 @@ def _normalized(
     return jax.vmap(norms.scaled)(batch, (shift, inverse)), HEADROOM * shift * inverse
 
 
+def _batch(
+    leaves: Sequence[jax.Array],
+    factors: Sequence[Factors | None],
+    coeffs: jax.Array,
+    eps: jax.Array,
+    traced_steps: jax.Array | None,
+    *,
+    steps: Any,
+    view: View,
+    dtype: np.dtype,
+    method: newton_schulz.Method,
+) -> tuple[list[jax.Array], jax.Array]:
+    """The results, and `coeffs`, which tie a batch to the last. Or XLA could start all at once."""
+
+    def run(leaves: Any, factors: Any, coeffs: Any, eps: Any, traced_steps: Any) -> Any:
+        leaves, coeffs = _barrier((leaves, coeffs))
+        x, inverse = _normalized(leaves, view, factors, eps)
+        count = steps if traced_steps is None else traced_steps
+        x = newton_schulz.iterate(x, inverse, coeffs, count, eps, dtype, method)
+        x, coeffs = _barrier((x, coeffs))
+        # Equal parts of a whole buffer, which the next kernel reads where they lie if it can.
+        return [view.from_batch(part) for part in jnp.split(x, len(leaves))], coeffs
+
+    args, sharding = (leaves, factors, coeffs, eps, traced_steps), jax.typeof(leaves[0]).sharding
+    if not (axes := sharding.mesh.explicit_axes):
+        return run(*args)
+    # Types cannot hold a product of a sharded matrix with itself, so XLA chooses in between.
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        specs = [sharding.spec] * len(leaves), PartitionSpec()
+        return jax.sharding.auto_axes(run, axes=axes, out_sharding=specs)(*args)
+
+
 def orthogonalize(
     leaves: Sequence[jax.Array],
     factors: Sequence[Factors | None],
@@ -79,35 +113,19 @@ def orthogonalize(
     views: Sequence[View],
     dtypes: Sequence[np.dtype],
     method: newton_schulz.Method,
+    apart: Callable[[Callable[..., Any]], Callable[..., Any]],
 ) -> list[jax.Array]:
     """Each leaf's result. `factors` are its `normalizers`, or None for a stack."""
+    results: dict[int, jax.Array] = {}
 
-    def all_batches(leaves: Any, factors: Any, coeffs: Any, eps: Any, traced: Any) -> Any:
-        done: list[jax.Array] = []
-        for numbers in batches:
-            # Or XLA could hold the temporaries of all batches at once.
-            done[-1:], members = _barrier((done[-1:], [leaves[i] for i in numbers]))
-            view, dtype = views[numbers[0]], dtypes[numbers[0]]
-            x, inverse = _normalized(members, view, [factors[i] for i in numbers], eps)
-            count = steps if traced is None else traced
-            done.append(newton_schulz.iterate(x, inverse, coeffs, count, eps, dtype, method))
-        # Equal parts of a whole buffer, which the next kernel reads where they lie if it can.
-        parts = {
-            i: views[i].from_batch(part)
-            for numbers, x in zip(batches, done, strict=True)
-            for i, part in zip(numbers, jnp.split(x, len(numbers)), strict=True)
-        }
-        return [parts[i] for i in range(len(leaves))]
+    @functools.cache  # So that equal batches are traced once.
+    def function(view: View, dtype: np.dtype) -> Callable[..., Any]:
+        return apart(functools.partial(_batch, steps=steps, view=view, dtype=dtype, method=method))
 
-    batches = list(_batches(leaves, views, dtypes))
-    shardings = [jax.typeof(x).sharding for x in leaves]
-    args = leaves, factors, coeffs, eps, None if isinstance(steps, int) else steps
-    mesh = next((x.mesh for x in shardings if x.mesh.explicit_axes), None)
-    if mesh is None:
-        return all_batches(*args)
-    # Types cannot hold a product of a sharded matrix with itself, so XLA chooses in between.
-    with jax.sharding.use_abstract_mesh(mesh):
-        specs = [x.spec for x in shardings]
-        return jax.sharding.auto_axes(all_batches, axes=mesh.explicit_axes, out_sharding=specs)(
-            *args
-        )
+    # In the order of the tree, in which XLA will ask for the results.
+    for numbers in sorted(_batches(leaves, views, dtypes)):
+        members = ([items[i] for i in numbers] for items in (leaves, factors))
+        run = function(views[numbers[0]], dtypes[numbers[0]])
+        done, coeffs = run(*members, coeffs, eps, None if isinstance(steps, int) else steps)
+        results.update(zip(numbers, done, strict=True))
+    return [results[i] for i in range(len(leaves))]

@@ -11,7 +11,18 @@ import pytest
 
 import jaxfused
 from jaxfused.bench import __main__ as bench
-from jaxfused.bench import cases, compiling, models, moves, perceptrons, timing, trees, workloads
+from jaxfused.bench import (
+    cases,
+    compiling,
+    llama,
+    memory,
+    models,
+    moves,
+    perceptrons,
+    timing,
+    trees,
+    workloads,
+)
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -124,6 +135,20 @@ def test_short_calls_are_repeated_and_each_step_counts(call_s, repeats, monkeypa
     found = timing.race({"a": timing.Contestant(made.append, list)}, steps=50, rounds=2)
     assert made[-3:] == [1, repeats, repeats]
     assert found["a"]["median_ms"] == pytest.approx(call_s * 1e3 / 50)
+
+
+def test_the_llama_learns_as_with_optax_and_its_memory_is_written(monkeypatch, tmp_path):
+    sizes = {"layers": 1, "vocabulary": 50, "width": 256, "tokens": 8}
+    case = cases.LoopCase(llama.Llama(**sizes).training, workloads.plain_adamw)
+    monkeypatch.setitem(cases.CASES, "small", case)
+    bench.main(["small", *QUICK])  # It exits if the losses differ.
+    options = [f"--{name}={size}" for name, size in sizes.items()]
+    memory.main(["--optimizer", "sgd", "--jobs=1", *options, "--json", str(tmp_path / "out.json")])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["model"] == sizes
+    assert [x > 0 for x in report["temporary_bytes"]["sgd"].values()] == [True, True]
+    (params, _), _ = llama.Llama().types(optax.identity())
+    assert 2 * optax.tree.size(params) // 10**6 == 4023
 
 
 def test_compile_times_are_written_by_stage(monkeypatch, tmp_path):

@@ -1,0 +1,80 @@
+"""The temporary memory of an unrolled Llama's train step with each optimizer, without a clip.
+
+It is what XLA plans beside arguments and results, so the steps are compiled and never run.
+"""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import functools
+import json
+import multiprocessing
+import os
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import optax
+
+from jaxfused.bench import llama, workloads
+
+
+def _muon(library: Any) -> optax.GradientTransformation:
+    def matrices(params: Any) -> Any:
+        numbers = optax.contrib.MuonDimensionNumbers()
+        layers = jax.tree.map(lambda x: numbers if x.ndim == 2 else None, params["layers"])
+        return dict.fromkeys(params) | {"layers": layers}
+
+    return getattr(library, "contrib", library).muon(1e-2, muon_weight_dimension_numbers=matrices)
+
+
+def _named(name: str, library: Any) -> optax.GradientTransformation:
+    return getattr(library, name)(1e-4)
+
+
+_PLAIN = "sgd", "adamw", "amsgrad", "adagrad", "rmsprop", "adan", "lion", "lamb"
+OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
+    **{name: functools.partial(_named, name) for name in _PLAIN},
+    "momentum": workloads.momentum_sgd,
+    "muon": _muon,
+}
+
+
+def _temporary_bytes(model: llama.Llama, name: str, library: str) -> int:
+    tx = OPTIMIZERS[name](workloads.LIBRARIES[library])
+    step = jax.jit(functools.partial(llama.step, tx), donate_argnums=0)
+    memory: Any = step.lower(*model.types(tx)).compile().memory_analysis()
+    return memory.temp_size_in_bytes
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m jaxfused.bench.memory", description=__doc__)
+    parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
+    sizes = dataclasses.asdict(llama.Llama())
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="steps compiled at once")
+    parser.add_argument("--json", type=pathlib.Path, help="write the results to this file")
+    args = parser.parse_args(argv)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The jobs share one card.
+    model = llama.Llama(**{name: getattr(args, name) for name in sizes})
+    cases: dict[str, Any] = {}
+    print(f"{'temporary MB':14}", *(f"{library:>10}" for library in workloads.LIBRARIES), sep="")
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
+        jobs = {
+            name: {x: pool.submit(_temporary_bytes, model, name, x) for x in workloads.LIBRARIES}
+            for name in args.optimizer
+        }
+        for name, futures in jobs.items():
+            cases[name] = found = {library: job.result() for library, job in futures.items()}
+            print(f"{name:14}", *(f"{x / 1e6:10,.0f}" for x in found.values()), sep="", flush=True)
+    if args.json:
+        report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+        results = {"model": dataclasses.asdict(model), "temporary_bytes": cases}
+        args.json.write_text(json.dumps(report | results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""With unrolled layers and no clip, a layer is updated while the backward pass goes on."""
+
+import functools
+
+import jax
+import optax
+import pytest
+from jax import lax
+
+import jaxfused
+from jaxfused.bench import llama, memory, workloads
+from tests.support.compile_only import compile_for, placed
+
+MODEL = llama.Llama(layers=8, vocabulary=1024, tokens=64)  # Its gradients take 977 MB.
+
+
+def lower(devices, library, name, how):
+    tx = memory.OPTIMIZERS[name](workloads.LIBRARIES[library])
+    step = functools.partial(llama.step, tx)
+
+    def logged(carry, tokens):
+        grads = jax.grad(jax.jit(llama.loss))(carry[0], tokens)
+        updates, state = tx.update(grads, carry[1], carry[0])
+        norm = (optax.tree.norm if library == "optax" else jaxfused.global_norm)(grads)
+        return (optax.apply_updates(carry[0], updates), state), norm
+
+    def looped(carry, tokens):
+        return lax.scan(lambda carry, _: step(carry, tokens), carry, length=2)
+
+    fn = {"plain": step, "logged": logged, "looped": looped}[how]
+    return jax.jit(fn, donate_argnums=0).lower(*placed(MODEL.types(tx), devices))
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "room_mb"),
+    [
+        ("sgd", "logged", 300),
+        ("adamw", "looped", 300),
+        ("lamb", "plain", 300),
+        ("muon", "plain", 400),  # A batch of matrices, with no activations to hide behind.
+    ],
+)
+def test_temporary_memory_is_near_optaxs(name, how, room_mb):
+    ours, theirs = (compile_for("sm_90", lower, x, name, how) for x in ("jaxfused", "optax"))
+    assert ours.kernels and not ours.warnings
+    assert ours.temporary_bytes < theirs.temporary_bytes + room_mb * 1e6

@@ -1,0 +1,77 @@
+"""Launches are cut in the order in which a backward pass makes the gradients."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+
+import jaxfused
+from jaxfused.fusion import cuts
+from tests.support import references as ref
+from tests.support.backends import optax_step
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+# In the model's order, which is not the tree's. Each has a size of its own.
+WIDTHS = {"c": (8, 9), "a": (9, 10), "d": (10, 11), "b": (11, 8)}
+PARAMS = dict(zip(WIDTHS, ref.draw(list(WIDTHS.values()), scale=0.3).values(), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def two_leaves_a_launch(monkeypatch):
+    monkeypatch.setattr(cuts, "MOST_WAITING_BYTES", 4 * 200)
+
+
+def loss(params):
+    x = jnp.ones((2, 8))
+    for name in WIDTHS:
+        x = jnp.tanh(jnp.dot(x, params[name], precision="highest"))
+    return jnp.sum(x**2)
+
+
+def scanned(params):
+    return lax.scan(lambda total, _: (total + loss(params), None), 0.0, length=2)[0]
+
+
+def train_step(tx, loss=loss, wrap=lambda f: f):
+    return lambda params, state: wrap(optax_step(tx))(params, state, jax.grad(loss)(params))
+
+
+def in_a_loop(step):
+    return lambda *carry: lax.fori_loop(0, 2, lambda _, x: step(*x), carry)
+
+
+LATE, EARLY = 11 * 8 + 10 * 11, 9 * 10 + 8 * 9
+STEPS = {
+    "plain": (lambda lib: train_step(lib.adam(0.1)), [LATE, EARLY]),
+    "jitted loss": (lambda lib: train_step(lib.adam(0.1), jax.jit(loss)), [LATE, EARLY]),
+    "jitted update": (lambda lib: train_step(lib.adam(0.1), wrap=jax.jit), [LATE, EARLY]),
+    "in a loop": (lambda lib: in_a_loop(train_step(lib.adam(0.1))), [LATE, EARLY]),
+    "norms of leaves": (lambda lib: train_step(lib.lamb(0.1)), [LATE, EARLY] * 2),
+    "gradients from a scan": (lambda lib: train_step(lib.adam(0.1), scanned), [LATE + EARLY]),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_launches_follow_the_gradients_and_give_optaxs_numbers(kernels, name):
+    make, elements = STEPS[name]
+    args = PARAMS, (optax.lamb if "norms" in name else optax.adam)(0.1).init(PARAMS)
+    ref.assert_close(kernels.run(make(jaxfused), *args), jax.jit(make(optax))(*args), 1e-4)
+    assert [launch.elements for launch in kernels.launches] == elements
+
+
+def test_what_waits_for_a_global_norm_is_one_launch_and_a_logged_norm_is_shared(kernels):
+    tx = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adam(0.1))
+
+    def step(params, state):
+        grads = jax.grad(loss)(params)
+        return optax_step(tx)(params, state, grads), jaxfused.global_norm(grads)
+
+    _, norm = kernels.run(step, PARAMS, tx.init(PARAMS))
+    ref.assert_close(norm, optax.tree.norm(jax.grad(loss)(PARAMS)))
+    assert [x.elements for x in kernels.launches] == [LATE, EARLY, LATE + EARLY]
+
+
+def test_gradients_that_are_there_from_the_start_take_one_launch(emulated):
+    emulated.train(jaxfused.adam(0.1), PARAMS, [PARAMS], launches=1)

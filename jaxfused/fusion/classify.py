@@ -114,7 +114,7 @@ def classify(graph: Graph) -> None:
     is_map = functools.cache(is_elementwise)  # Leaves of one shape ask the same.
     for node in candidates:
         operands, results = (tuple([v.aval for v in vs]) for vs in (node.inputs, node.outputs))
-        if is_map(node.name, operands, results):
+        if is_map(node.name, operands, results) and node.eqn.params.get("accuracy") is None:
             node.kind = Kind.MAP
     graph.uniform = _uniform_values(graph.nodes)
     for node in candidates:

@@ -1,5 +1,6 @@
 """`fuse_fn`: traces a function of pytrees once, and hands its jaxpr to the primitive."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +24,7 @@ mlir.register_lowering(primitive.fused_p, choice.lower, cacheable=False)
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
@@ -99,9 +101,10 @@ def call(
     try:
         return (memo.get(arrays, skeleton, route, trace) if memo else trace())(*look_back.sources)
     except _NEEDS_VALUES:
-        if forced or jaxprs.is_staging():
+        if forced:
             raise
-    with jax.disable_jit():  # Outside `jit`, optax lets a schedule branch on its count.
+    # Outside `jit`, optax lets a schedule branch on its count. Inside, NumPy arguments have values.
+    with contextlib.nullcontext() if jaxprs.is_staging() else jax.disable_jit():
         arrays, skeleton = _trees.split(fn(*args, **kwargs))
     return skeleton.fill(missed.mark(arrays, route, NEEDS_VALUES))
 

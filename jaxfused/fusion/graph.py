@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-from jaxfused.internals import types
+from jaxfused.internals import jaxprs, types
 from jaxfused.pallas import ops
 
 # Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after
@@ -122,6 +123,11 @@ def callee(eqn: Any) -> Any:
     return None if is_apart(eqn) else eqn.params[CALLS[name]]
 
 
+def _draws_without_a_key(eqn: Any) -> bool:
+    inside = (e for called in core.jaxprs_in_params(eqn.params) for e in jaxprs.equations(called))
+    return any(e.primitive is lax.rng_uniform_p for e in (eqn, *inside))
+
+
 # A rewrite gives an equation's results in other terms, or None to keep the equation.
 Rewrite = Callable[["Builder", Any, list[Value]], list[Value] | None]
 
@@ -173,8 +179,8 @@ class Builder:
 
     def keep(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         # Equations without inputs are not merged: `jnp.empty` and the like want their own buffer.
-        merges = inputs or name_of(eqn) == "position"
-        key = (eqn.primitive, tuple(eqn.params.items()), *inputs) if merges else object()
+        merges = (inputs or name_of(eqn) == "position") and not _draws_without_a_key(eqn)
+        key = (eqn.primitive, tuple(eqn.params.items()), eqn.ctx, *inputs) if merges else object()
         try:
             outputs = self._known.setdefault(key, [])
         except TypeError:  # A parameter is unhashable.

@@ -127,6 +127,11 @@ def _jvp(
     ]
 
 
+def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, route: Route) -> list[Any]:
+    return list(jaxprs.transpose(impose(jaxpr, "xla"), operands, cotangents))
+
+
 jaxprs.register_call(fused_p, _prune)
 batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose

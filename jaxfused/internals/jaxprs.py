@@ -1,8 +1,10 @@
 """Surgery on closed jaxprs, alike on JAX versions with and without a `ClosedJaxpr` class."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src import checkify, config
@@ -79,6 +81,11 @@ def differentiate(closed: Any, nonzero: Sequence[bool]) -> tuple[Any, Sequence[b
     return ad.jvp_jaxpr(closed, nonzero, False)
 
 
+def transpose(closed: Any, operands: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+    """The cotangents of the operands in which the jaxpr is linear, which are undefined primals."""
+    return ad.backward_pass(closed.jaxpr, False, closed.consts, operands, cotangents)
+
+
 def equations(called: Any) -> Iterator[Any]:
     """Every equation of a jaxpr and of the jaxprs inside it."""
     todo, seen = [getattr(called, "jaxpr", called)], set()
@@ -136,7 +143,9 @@ def fingerprint(closed: Any) -> Hashable:
             if id(x) not in done:
                 done[id(x)] = of_jaxpr(getattr(x, "jaxpr", x), getattr(x, "consts", ()))
             return done[id(x)]
-        return x if isinstance(x, Hashable) else _Identity(x)
+        if isinstance(x, np.ndarray):  # It can be changed in place.
+            return x.dtype, x.shape, hashlib.blake2b(x.tobytes()).digest()
+        return x if isinstance(x, Hashable) and not isinstance(x, jax.Array) else _Identity(x)
 
     def of_jaxpr(jaxpr: Any, consts: Sequence[Any]) -> Hashable:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
@@ -153,11 +162,12 @@ def fingerprint(closed: Any) -> Hashable:
             if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"):
                 # Their rules are new at each trace.
                 params = {k: v for k, v in params.items() if isinstance(v, _JAXPRS)}
-            return eqn.primitive, of_param(tuple(params.items())), *map(of_atom, eqn.invars)
+            how = eqn.primitive, eqn.ctx, of_param(tuple(params.items()))
+            return *how, *map(of_atom, eqn.invars)
 
         return (
             tuple(var.aval for var in inputs),
-            tuple(map(_Identity, consts)),
+            tuple(map(of_param, consts)),
             tuple(map(of_eqn, jaxpr.eqns)),
             tuple(map(of_atom, jaxpr.outvars)),
         )

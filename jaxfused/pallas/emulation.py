@@ -17,7 +17,11 @@ from jaxfused.pallas.spec import Accumulator, Columns, Program, Results, Scalars
 def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Array:
     padding = (0, -term.size % block)
     padded = jnp.pad(term.ravel(), padding, constant_values=ops.identity(accumulator))
-    return ops.FOLDS[accumulator.fold].along(padded.reshape(-1, block), 1).astype(term.dtype)
+    blocks = padded.reshape(-1, block)
+    totals = ops.FOLDS[accumulator.fold].along(blocks, 1).astype(term.dtype)
+    if accumulator.fold == "add" or accumulator.dtype not in ops.FLOATS:
+        return totals
+    return jnp.where(jnp.isnan(blocks).any(1), jnp.nan, totals)  # A CPU's long maximum drops NaN.
 
 
 def _group_max(x: jax.Array, group: int) -> jax.Array:

@@ -133,7 +133,8 @@ def supports(name: str, operands: Sequence[np.dtype], result: np.dtype) -> bool:
     if name == "select_n":
         return len(operands) == 3 and operands[0] in BOOLS
     if name in _ARITHMETIC:
-        return len(set(operands)) == 1 and operands[0] in _ARITHMETIC[name][0]
+        alike = len({*operands, result} - (BOOLS - {operands[0]})) == 1  # See `mul`'s `out_dtype`.
+        return alike and operands[0] in _ARITHMETIC[name][0]
     return name in _MOVES
 
 

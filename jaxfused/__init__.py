@@ -33,6 +33,7 @@ __all__ = [
     "step",
     "stochastic_rounding",
     "to_compact",
+    "upgrade",
 ]
 
 

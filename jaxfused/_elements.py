@@ -27,6 +27,14 @@ def _resharded(x: jax.Array, sharding: Any) -> jax.Array:
     return x if jax.typeof(x).sharding.spec == sharding.spec else jax.reshard(x, sharding)
 
 
+def sharded_like(x: Any, like: Any) -> Any:
+    """`x` with the sharding in the type of `like`, as on an Explicit mesh."""
+    own, sharding = jax.typeof(x).sharding, jax.typeof(like).sharding
+    if own.spec.partitions == sharding.spec.partitions:
+        return x
+    return jax.reshard(x, own.update(spec=sharding.spec) if sharding.mesh.empty else sharding)
+
+
 def group_max(x: jax.Array, group: int) -> jax.Array:
     """The largest element of each group."""
     grouped = _resharded(x, _whole_groups(x, group)).reshape(*x.shape[:-1], -1, group)
@@ -40,7 +48,7 @@ def repeat(x: jax.Array, group: int) -> jax.Array:
 
 def repeat_like(x: jax.Array, like: jax.Array) -> jax.Array:
     """A value of each group, for each element of `like`."""
-    return _resharded(repeat(x, like.shape[-1] // x.shape[-1]), jax.typeof(like).sharding)
+    return sharded_like(repeat(x, like.shape[-1] // x.shape[-1]), like)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -9,6 +9,7 @@ from jaxfused._api.memory import (
     master_weights,
     stochastic_rounding,
     to_compact,
+    upgrade,
 )
 from jaxfused._api.muon import muon
 from jaxfused._api.other_optimizers import adagrad, lion, rmsprop, set_to_zero, sgd

@@ -1,10 +1,15 @@
 """State saved by earlier releases still opens. Add a file for a new layout; never change one."""
 
 import pathlib
+import pickle
+import shutil
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from optax.contrib import MuonDimensionNumbers
@@ -65,13 +70,22 @@ def advance(tx, state, steps):
     return state
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_saved_state_opens_whole_and_goes_on(name):
-    tx, saved = LAYOUTS[name], (FIXTURES / f"{name}.msgpack").read_bytes()
+WIDENED = ["adagrad"]  # Their bfloat16 state in format 1 is float32 in format 2.
+
+
+@pytest.mark.parametrize("file", [*LAYOUTS, *(f"{name}_format_2" for name in WIDENED)])
+def test_a_saved_state_opens_whole_and_goes_on(file):
+    tx, saved = LAYOUTS[file.removesuffix("_format_2")], (FIXTURES / f"{file}.msgpack").read_bytes()
     state = serialization.from_bytes(tx.init(PARAMS), saved)
+    if file in WIDENED:
+        ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3), 1e-2)
+        state = jaxfused.upgrade(
+            lambda like: serialization.from_bytes(like, saved), tx.init(PARAMS)
+        )
     assert ref.types(state) == ref.types(tx.init(PARAMS))
     assert len(jax.tree.leaves(state)) == len(jax.tree.leaves(serialization.msgpack_restore(saved)))
-    ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3))
+    tolerance = 1e-2 if file in WIDENED else None
+    ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3), tolerance)
 
 
 # Each file holds parameters and state after two steps, and their values in float32.
@@ -108,6 +122,65 @@ def test_a_saved_format_opens_whole_and_means_the_same(name):
     ref.assert_same_bits(some_values(carry), values)
     steps = (jax.jit(optax_step(FORMATS[name]))(*x, today[0])[0] for x in (carry, today))
     ref.assert_close(*steps)
+
+
+# Each `format_` file holds parameters and state after one step from ONES, with gradients of 0.5.
+MIXED = optax.partition(
+    {
+        "a": smallest(jaxfused.adam(0.01)),
+        "b": jaxfused.master_weights(jaxfused.compact(jaxfused.adam(0.01), moments="bfloat16")),
+        "c": jaxfused.adagrad(0.01),
+    },
+    {name: name for name in "abc"},
+)
+ONES = {k: jnp.ones((64, 64) if k == "a" else 3, "bfloat16") for k in "abc"}
+
+
+def read(library, number, folder, like):
+    path = FIXTURES / f"format_{number}.{library}"
+    if library == "pickle":
+        return pickle.loads(path.read_bytes())
+    if library == "eqx":
+
+        def in_any_dtype(file, x):
+            return eqx.default_deserialise_filter_spec(file, x).astype(x.dtype)
+
+        options = {"filter_spec": in_any_dtype} if number == 1 else {}
+        return eqx.tree_deserialise_leaves(path, like, **options)
+    shutil.unpack_archive(path, folder / "saved")
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder / "saved", like)
+
+
+@pytest.mark.parametrize("library", ["orbax.zip", "eqx", "pickle"])
+@pytest.mark.parametrize("number", [1, 2])
+def test_each_format_opens_with_each_library(library, number, tmp_path):
+    like = ONES, MIXED.init(ONES)
+    if number == 1:
+        carry = jaxfused.upgrade(lambda old: read(library, 1, tmp_path, old), like)
+    else:
+        carry = read(library, 2, tmp_path, like)
+    assert ref.types(carry) == ref.types(like)
+    saved = jax.tree.leaves(read("pickle", number, tmp_path, None))
+    for got, expected in zip(jax.tree.leaves(carry), saved, strict=True):
+        np.testing.assert_array_equal(got, expected)
+    weights, state = jaxfused.from_compact(*optax_step(MIXED)(*carry, optax.tree.scale(0.5, ONES)))
+    np.testing.assert_allclose([weights["a"].mean(), weights["b"].mean()], 0.98, rtol=1e-3)
+    np.testing.assert_allclose(optax.tree.get(state, "sum_of_squares")["c"], 0.6, rtol=1e-2)
+
+
+def test_format_1_needs_no_upgrade_to_go_on_from_a_pickle():
+    carry = read("pickle", 1, None, None)
+    new = jax.jit(optax_step(MIXED))(*carry, optax.tree.scale(0.5, ONES))
+    assert ref.types(new) == ref.types(carry)
+    np.testing.assert_allclose(jaxfused.from_compact(*new)[0]["b"], 0.98, rtol=1e-3)
+
+
+def test_an_upgrade_that_would_lose_a_leaf_is_refused():
+    with pytest.raises(ValueError, match=r"`like\['b'\]` is missing from the checkpoint"):
+        jaxfused.upgrade(lambda like: like | {"b": None}, ONES)
+    with pytest.raises(TypeError, match="`restore` must be a function"):
+        jaxfused.upgrade(ONES, ONES)
 
 
 @pytest.mark.parametrize("libraries", [(optax, jaxfused), (jaxfused, optax)])

@@ -4,21 +4,31 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxfused._api import misuse
 from jaxfused.fusion.function import call
 from jaxfused.fusion.memo import Memo
 from jaxfused.fusion.route import Implementation, Route, check_implementation
 from jaxfused.fusion.transformation import checked, fuse
-from jaxfused.transforms import clipping, guard, norms
+from jaxfused.fusion.watch import watched
+from jaxfused.transforms import clipping, devices, guard, norms, precision
 from jaxfused.transforms.devices import AxisName
 
 _NORMS = Memo()
 
 
+def _scaled_norm(leaves: Any, axis_name: AxisName) -> tuple[jax.Array, jax.Array]:
+    shift, norm = norms.scaled_norm(leaves, axis_name)
+    if axis_name is None:
+        return shift, norm
+    return shift, watched(norm, rule=misuse.TypesAreTrue(devices.names_of(axis_name)))
+
+
 def _measure(axis_name: AxisName, implementation: Implementation) -> norms.Measure:
-    norm = functools.partial(norms.scaled_norm, axis_name=axis_name)
+    norm = functools.partial(_scaled_norm, axis_name=axis_name)
     check_implementation(implementation)
     memo = _NORMS if axis_name is None else None
     return lambda leaves: call(norm, (leaves,), {}, Route(implementation), memo=memo)
@@ -33,7 +43,7 @@ def clip_by_global_norm(
     optimizer that follows, and by XLA otherwise. See `global_norm` for `axis_name`.
 
     Differs from optax: every finite gradient clips rightly, whatever its size and dtype, and
-    integer and boolean leaves are neither counted nor changed.
+    integer and boolean leaves are neither counted nor changed, unless their parameter is a float.
 
     >>> tx = jaxfused.clip_by_global_norm(1.0)
     >>> print(tx.update(jnp.array([3e19, 4e19]), tx.init(None))[0].astype(jnp.float16))
@@ -73,14 +83,12 @@ def skip_nonfinite(
     """Runs `inner` on the gradients over `loss_scale`, and skips the step unless all are finite.
 
     A skipped step leaves the parameters and `inner`'s state as they are, however often it comes.
-    One pass gives the norm and the verdict, and a `clip_by_global_norm` inside shares it. Put the
-    guard outside `optax.MultiSteps`, whose sum never recovers from a bad gradient. With
-    `axis_name`, as in `global_norm`, all devices skip a step together; give the clip the same one.
+    One pass gives the norm and the verdict, and a `clip_by_global_norm` inside shares it. The guard
+    goes outside `optax.MultiSteps`. With `axis_name`, as in `global_norm`, all devices skip a step
+    together; give the clip the same one.
 
-    `inner` gets float32 gradients (or wider ones), and its updates are rounded to the parameters'
-    dtypes. Only bfloat16 gradients without a `loss_scale` pass as they are. optax shows the
-    gradients to a function that makes labels or a mask, so if that goes by dtype, pass its result
-    for the parameters instead.
+    `inner` gets float16 gradients as float32, and others in their own dtype. Its updates are
+    rounded to the parameters' dtypes.
 
     `optax.tree.get(state, name)` finds `grad_norm` (unscaled, before any clip), `finite`, `skipped`
     (a total) and `loss_scale`, by which to multiply the next step's loss.
@@ -93,5 +101,14 @@ def skip_nonfinite(
     [1. 1.] 1
     [0.5 0.5] 1
     """
-    maths = guard.skip_nonfinite(checked(inner, "inner"), loss_scale, axis_name)
-    return fuse(maths, implementation=implementation)
+    measure = functools.partial(_scaled_norm, axis_name=axis_name)
+    maths = guard.skip_nonfinite(checked(inner, "inner"), loss_scale, measure)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        grads, structure = jax.tree.flatten(updates)
+        for i in [i for i, grad in enumerate(grads) if precision.is_inexact(grad)][:1]:
+            grads[i] = watched(jnp.asarray(grads[i]), rule=misuse.not_accumulated)
+        return maths.update(jax.tree.unflatten(structure, grads), state, params, **extra_args)
+
+    marked = optax.GradientTransformationExtraArgs(maths.init, update)
+    return fuse(marked, implementation=implementation)

@@ -1,16 +1,22 @@
 """Parameters and state in fewer bits."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import jax
 import optax
+from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxfused import _trees
+from jaxfused._api import misuse
 from jaxfused.fusion import initial_state
 from jaxfused.fusion.route import Implementation
 from jaxfused.fusion.transformation import checked, fuse
-from jaxfused.internals import chains
+from jaxfused.fusion.watch import watched
+from jaxfused.internals import tracers
 from jaxfused.transforms import compact as compact_maths
-from jaxfused.transforms import conversion, weights
+from jaxfused.transforms import conversion, formats, precision, weights
 
 _Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
@@ -20,16 +26,34 @@ def _fused(maths: _Transformation, implementation: Implementation) -> _Transform
     return _Transformation(initial_state.as_one_program(init), update)
 
 
-def _last_in_chain(name: str, maths: _Transformation) -> _Transformation:
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if chains.has_later_link():
-            raise ValueError(
-                f"`{name}` is followed by another link of a chain, which would change updates that "
-                f"are already rounded. Put the whole chain inside: `{name}(optax.chain(...))`."
-            )
-        return maths.update(updates, state, params, **extra_args)
+def _rounding(name: str, maths: _Transformation, implementation: Implementation) -> _Transformation:
+    """A wrapper whose updates must reach the parameters as they are."""
 
-    return _Transformation(maths.init, update)
+    def marked(grads: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        updates, state = maths.update(grads, state, params, **extra_args)
+        leaves = _trees.by_path(params)
+
+        def mark(path: KeyPath, update: Any) -> Any:
+            if not (formats.is_narrow(leaves.get(path)) and precision.is_inexact(update)):
+                return update
+            return watched(update, leaves[path], rule=misuse.AppliedAsItIs(name, keystr(path)))
+
+        return jax.tree.map_with_path(mark, updates), state
+
+    fused = _fused(_Transformation(maths.init, marked), implementation)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if tracers.is_in_optax_conditional() and any(
+            map(formats.is_narrow, jax.tree.leaves(updates))
+        ):
+            raise TypeError(
+                f"`{name}` returns float32 updates, but `optax.apply_if_finite` and optax's other "
+                "conditional wrappers need them in the gradients' 16 bits. Use "
+                f"`jaxfused.skip_nonfinite`, or put the wrapper inside `{name}`."
+            )
+        return fused.update(updates, state, params, **extra_args)
+
+    return _Transformation(fused.init, update)
 
 
 def master_weights(
@@ -51,7 +75,7 @@ def master_weights(
     [0.992188 0.992188]
     """
     maths = weights.master_weights(checked(inner, "inner"), bits)
-    return _fused(_last_in_chain("master_weights", maths), implementation)
+    return _rounding("master_weights", maths, implementation)
 
 
 def stochastic_rounding(
@@ -72,7 +96,7 @@ def stochastic_rounding(
     0.9990
     """
     maths = weights.stochastic_rounding(checked(inner, "inner"), seed)
-    return _fused(_last_in_chain("stochastic_rounding", maths), implementation)
+    return _rounding("stochastic_rounding", maths, implementation)
 
 
 def compact(
@@ -133,3 +157,19 @@ def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
     [1] [0.99902344]
     """
     return conversion.from_compact(params, state)
+
+
+def upgrade(restore: Callable[[Any], Any], like: Any) -> Any:
+    """Opens a checkpoint in format 1, and returns it with the structure and the dtypes of `like`.
+
+    Args:
+        restore: Takes a template, and returns the checkpoint in it.
+        like: Any tree that holds a state from `init`, of the optimizer that saved the checkpoint.
+            Format 1 does not record `bits` or `moments`, so they must be the same.
+
+    >>> like = jaxfused.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
+    >>> saved = optax.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
+    >>> print(jaxfused.upgrade(lambda template: saved, like)[0].sum_of_squares.dtype)
+    float32
+    """
+    return conversion.upgrade(restore, like)

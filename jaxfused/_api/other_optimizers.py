@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion.route import Implementation, check_implementation
-from jaxfused.fusion.transformation import fuse_own
+from jaxfused.fusion.transformation import fit_for_conditionals, fuse_own
 from jaxfused.transforms import adagrad as adagrad_maths
 from jaxfused.transforms import lion as lion_maths
 from jaxfused.transforms import rmsprop as rmsprop_maths
@@ -28,7 +28,8 @@ def sgd(
 
     `l2 * p` is added to `g` first. With `nesterov`, `u = -learning_rate * (g + momentum * t)`.
     As in torch, the first `t` is `g` itself, and nothing is dampened without momentum.
-    Differs from optax as `scale_by_adam` does.
+    Differs from optax as `scale_by_adam` does, and keeps `t` in float32 for bfloat16 parameters if
+    `momentum` is above 0.9, unless `accumulator_dtype` is given.
 
     >>> tx, params = jaxfused.sgd(1.0, momentum=0.5, dampening=0.75), jnp.zeros(2)
     >>> state = tx.init(params)
@@ -62,7 +63,8 @@ def adagrad(
     """Adagrad (Duchi et al., 2011): `s += g**2`, then `u = -learning_rate * g / sqrt(s + eps)`.
 
     `l2 * p` is added to `g` first. Without `eps_in_sqrt` it divides by `sqrt(s) + eps`, which with
-    `initial_accumulator_value=0` is torch's rule. Differs from optax as `scale_by_adam` does.
+    `initial_accumulator_value=0` is torch's rule. Differs from optax as `scale_by_adam` does, and
+    keeps `s` in float32 for bfloat16 parameters.
 
     >>> tx, params = jaxfused.adagrad(1.0, 9.0), jnp.ones(2)
     >>> params, state = jaxfused.step(tx, jnp.array([4.0, 0.0]), tx.init(params), params)
@@ -159,4 +161,4 @@ def set_to_zero(*, implementation: Implementation = None) -> optax.GradientTrans
     [1. 1.]
     """
     check_implementation(implementation)
-    return sgd_maths.set_to_zero()
+    return fit_for_conditionals(sgd_maths.set_to_zero())

@@ -7,7 +7,17 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import classify, missed, placement, plan, report, shards, surroundings, traffic
+from jaxfused.fusion import (
+    classify,
+    missed,
+    placement,
+    plan,
+    report,
+    shards,
+    surroundings,
+    traffic,
+    watch,
+)
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.execute import execute
 from jaxfused.fusion.graph import Kind
@@ -93,6 +103,8 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
 def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -> Any:
     """The lowering rule. It depends on the program around the equation, so it cannot be cached."""
     ctx = ctx.replace(avals_in=jaxpr.in_avals)
+    if any(eqn.primitive is watch.watched_p for eqn in jaxprs.equations(jaxpr)):
+        watch.check(ctx)  # A plan drops the marks.
 
     def run(chosen: plan.Plan) -> Any:
         return mlir.lower_fun(functools.partial(execute, chosen, emulate=route.emulate))(ctx, *args)

@@ -102,6 +102,7 @@ def _inner_product(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Valu
 
 REWRITES: dict[str, Rewrite] = {
     **dict.fromkeys(["jaxfused_missed", "pvary"], lambda builder, eqn, inputs: inputs),
+    "jaxfused_watched": lambda builder, eqn, inputs: inputs[:1],
     "optimization_barrier": _drop_barrier,
     "reshard": _drop_reshard,
     "add": _drop_zero,

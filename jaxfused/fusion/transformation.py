@@ -1,5 +1,6 @@
 """`step` and `fuse`: "update, then apply" as one fused function, also behind optax's interface."""
 
+import contextvars
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import KeyPath, keystr
 
-from jaxfused import _trees
+from jaxfused import _elements, _trees
 from jaxfused.fusion import initial_state
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.function import call, fuse_fn
 from jaxfused.fusion.memo import Memo
 from jaxfused.fusion.route import Implementation, Route
 from jaxfused.internals import jaxprs, tracers
+
+_is_inner = contextvars.ContextVar("jaxfused_is_inner", default=False)
 
 
 def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
@@ -26,16 +29,34 @@ def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
             f"but is {tx!r}."
         )
     # Not `optax.with_extra_args_support`, which goes by the class and so starves `MultiSteps`.
-    names = inspect.signature(tx.update).parameters
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in names.values())
-    takes_all |= isinstance(tx, optax.GradientTransformationExtraArgs)
+    own, wrapped = (inspect.signature(tx.update, follow_wrapped=x) for x in (False, True))
+
+    def taken(signature: inspect.Signature, extra_args: dict[str, Any]) -> dict[str, Any]:
+        names = signature.parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in names.values())
+        takes_all |= isinstance(tx, optax.GradientTransformationExtraArgs)
+        return {key: x for key, x in extra_args.items() if takes_all or key in names}
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         _trees.check_shapes(updates, params, "params", per_example=True)
-        taken = {key: x for key, x in extra_args.items() if takes_all or key in names}
-        return tx.update(updates, state, params, **taken)
+        most, fewest = taken(own, extra_args), taken(wrapped, extra_args)
+        try:
+            return tx.update(updates, state, params, **most)
+        except TypeError as error:  # A decorator takes any, but may hand them on as they are.
+            if most.keys() == fewest.keys() or "unexpected keyword argument" not in str(error):
+                raise
+        return tx.update(updates, state, params, **fewest)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _as_param(x: Any, param: Any) -> Any:
+    """A state that is split more finely than its parameter must not change the parameter's type.
+
+    Only the outermost transformation moves the result, so that the kernels work on fine shards.
+    """
+    fits = _trees.is_array(x) and _trees.is_array(param) and x.shape == param.shape
+    return _elements.sharded_like(x, param) if fits and not _is_inner.get() else x
 
 
 def _apply(params: Any, updates: Any) -> Any:
@@ -54,7 +75,7 @@ def _apply(params: Any, updates: Any) -> Any:
             )
         with jax.numpy_dtype_promotion("standard"):
             param = jnp.asarray(param)
-            return (param + update).astype(param.dtype)
+            return _as_param((param + update).astype(param.dtype), param)
 
     return jax.tree.map_with_path(apply, params)
 
@@ -104,7 +125,8 @@ def _sums(params: Any, updates: Any) -> list[tuple[Any, Any] | None]:
         except (TypeError, ValueError):  # The user's own `+`, if there is one, will say why.
             return None
         narrows = total.dtype != param.dtype and jnp.iscomplexobj(total) == jnp.iscomplexobj(param)
-        return total, total.astype(param.dtype) if narrows else None
+        rounded = _as_param(total.astype(param.dtype), param) if narrows else None
+        return _as_param(total, param), rounded
 
     return [add(path, update) for path, update in jax.tree.leaves_with_path(updates)]
 
@@ -130,7 +152,33 @@ def fuse_own(
     make: Callable[..., optax.GradientTransformation], *args: Any, implementation: Implementation
 ) -> optax.GradientTransformationExtraArgs:
     """`fuse(make(*args))` for jaxfused's own maths, which depend on nothing but `args`."""
-    return _fuse(make(*args), implementation, Memo(*args))
+    return fit_for_conditionals(_fuse(make(*args), implementation, Memo(*args)))
+
+
+def fit_for_conditionals(
+    tx: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, with updates in the gradients' dtypes inside `optax.apply_if_finite` and its kin."""
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        grads = _trees.by_path(updates)
+        updates, state = tx.update(updates, state, params, **extra_args)
+
+        def like_gradient(path: KeyPath, update: Any) -> Any:
+            if not _trees.is_array(grad := grads[path]) or grad.dtype == update.dtype:
+                return update
+            if grad.dtype == jnp.float16 and any(map(jnp.ndim, jax.tree.leaves(state))):
+                raise TypeError(
+                    f"`grads{keystr(path)}` is float16, and `optax.apply_if_finite` and its kin "
+                    "need updates of that dtype, which underflow. Use `jaxfused.skip_nonfinite`."
+                )
+            return update.astype(grad.dtype) if jnp.issubdtype(grad.dtype, jnp.inexact) else update
+
+        if tracers.is_in_optax_conditional():
+            updates = jax.tree.map_with_path(like_gradient, updates)
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _fuse(
@@ -143,8 +191,14 @@ def _fuse(
         look_ahead = params is not None and jaxprs.is_staging() and tracers.work()
 
         def update_and_sum(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, ...]:
-            updates, state = inner.update(grads, state, params, **extra_args)
-            return updates, _sums(params, updates) if look_ahead else None, state
+            token = _is_inner.set(True)
+            try:
+                updates, state = inner.update(grads, state, params, **extra_args)
+            finally:
+                _is_inner.reset(token)
+            leaves, sums = _trees.by_path(params), _sums(params, updates) if look_ahead else None
+            updates = jax.tree.map_with_path(lambda at, x: _as_param(x, leaves.get(at)), updates)
+            return updates, sums, state
 
         if look_ahead:
             route = Route(implementation)

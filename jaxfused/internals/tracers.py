@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
@@ -81,6 +82,16 @@ def origin(x: Any) -> tuple[Any, list[Any]] | None:
 def result_index(x: Any) -> int:
     """Which result of its `origin` a tracer is."""
     return x.parent.outvars.index(x.val)
+
+
+def is_in_optax_conditional() -> bool:
+    """Whether the jaxpr being traced is a branch of `optax.apply_if_finite` or one of its kin.
+
+    Their other branch returns updates with the dtypes of the gradients, and the two must agree.
+    """
+    frame: Any = getattr(core.find_top_trace(()), "frame", None)
+    source = frame and frame.debug_info.func_filename
+    return source == optax.apply_if_finite.__code__.co_filename
 
 
 def _self_check() -> bool:

@@ -24,11 +24,15 @@ def adagrad(
     hyperparameters.check_not_negative("initial_accumulator_value", initial)
     hyperparameters.check_not_negative("eps", eps)
     first = leafwise.transformation(
-        lambda params: optax.ScaleByRssState(precision.init_moment(params, fill=initial)),
+        lambda params: optax.ScaleByRssState(
+            precision.init_moment(params, fill=initial, wide=True)
+        ),
         _adagrad,
-        lambda _: hyperparameters.widen(eps),
+        lambda _: hyperparameters.epsilon(eps),
         {"sum_of_squares": True},
         options=(bool(eps_in_sqrt),),
     )
     scale = chains.learning_rate(learning_rate)
-    return chains.chain(chains.Witness("sum_of_squares"), chains.with_l2(first, l2), scale)
+    return chains.chain(
+        chains.Witness("sum_of_squares", wide=True), chains.with_l2(first, l2), scale
+    )

@@ -39,7 +39,10 @@ def _check(settings: Settings, *, correct_mu: bool = True, correct_nu: bool = Tr
 def _coefficients(settings: Settings, count: jax.Array) -> dict[str, Any]:
     """One step's scalars, with the bias corrections folded into factors."""
     c = leafwise.rates(b1=settings.b1, b2=settings.b2)
-    c["eps"], c["eps_root"] = map(hyperparameters.widen, (settings.eps, settings.eps_root))
+    c["eps"], c["eps_root"] = (
+        hyperparameters.epsilon(settings.eps),
+        hyperparameters.widen(settings.eps_root),
+    )
     c |= leafwise.momentum_factors(c["b1"], count, settings.nesterov)
     c["nu_factor"] = correction(c["b2"].decay, count)
     return c

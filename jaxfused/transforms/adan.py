@@ -41,7 +41,7 @@ def _scaling(s: Settings) -> optax.GradientTransformation:
 
     def coefficients(count: jax.Array) -> dict[str, Any]:
         c = leafwise.rates(**decays)
-        c["eps"], c["eps_root"] = map(hyperparameters.widen, (s.eps, s.eps_root))
+        c["eps"], c["eps_root"] = hyperparameters.epsilon(s.eps), hyperparameters.widen(s.eps_root)
         factors = {f"{b}_factor": hyperparameters.correction(c[b].decay, count) for b in decays}
         return c | factors | {"first": count == 1}
 

@@ -17,11 +17,13 @@ from jaxfused.transforms import hyperparameters, precision
 class Witness:
     """What tells the parameters' dtypes in a call without parameters.
 
-    `field` is a moment in the first link's state. Unless the user chose its dtype, it has theirs.
+    `field` is a moment in the first link's state. Unless the user chose its dtype, it has theirs,
+    or float32 for float16 and, if it is `wide`, for bfloat16.
     """
 
     field: str | None
     dtype_chosen: bool = False
+    wide: bool = False
 
     def stand_in(self, grads: Any, state: Any) -> Any:
         moments = _trees.by_path(getattr(state, self.field)) if self.field else {}
@@ -29,7 +31,8 @@ class Witness:
         def like_param(path: KeyPath, grad: Any) -> Any:
             if path not in moments:  # Booleans promote nothing that they are added to.
                 return jnp.zeros(grad.shape, bool) if _trees.is_float0(grad) else grad
-            narrow = precision.lacks_range(precision.dtype_of(grad))
+            dtype = precision.dtype_of(grad)
+            narrow = precision.lacks_range(dtype) or (self.wide and dtype == jnp.bfloat16)
             misleads = self.dtype_chosen or (narrow and moments[path].dtype == jnp.float32)
             return grad if misleads and precision.is_inexact(grad) else moments[path]
 

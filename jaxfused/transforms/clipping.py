@@ -28,6 +28,7 @@ def clip_by_global_norm(
 
     def update(updates: Any, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
         _trees.check_shapes(updates, params, "params", per_example=True)
+        updates = precision.as_floats(updates, params)
         leaves = norms.gradient_leaves(updates)
         factors = _factors(*measure(leaves), hyperparameters.widen(max_norm))
 

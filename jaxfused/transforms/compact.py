@@ -1,9 +1,10 @@
 """Stores the moments of an optimizer's state in 8 or 16 bits."""
 
+import collections
 import functools
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +40,17 @@ def _is_known(node: Any) -> bool:
     return type(node).__name__ in _MOMENTS and type(node).__module__.startswith("optax.")
 
 
-def _moments(state: Any) -> list[tuple[Any, bool]]:
-    """Each tree of moments in a state, and whether it is signed."""
+class _Moment(NamedTuple):
+    tree: Any
+    signed: bool
+    field: str
+    owner: int  # The same for the moments of one link.
+
+
+def _moments(state: Any) -> list[_Moment]:
     return [
-        (getattr(node, field), signed)
-        for node in filter(_is_known, jax.tree.leaves(state, is_leaf=_is_known))
+        _Moment(getattr(node, field), signed, field, owner)
+        for owner, node in enumerate(filter(_is_known, jax.tree.leaves(state, is_leaf=_is_known)))
         for field, signed in _MOMENTS[type(node).__name__].items()
     ]
 
@@ -59,36 +66,63 @@ def _with_moments(state: Any, moments: Iterable[Any]) -> Any:
     return jax.tree.map(replace, state, is_leaf=_is_known)
 
 
+class _Limit(NamedTuple):
+    """The scales that a leaf's second moment asks for, and those that it may have."""
+
+    wanted: jax.Array
+    allowed: jax.Array
+
+
 # Under `jit`, so that leaves of one shape are traced once.
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _encode(x: jax.Array, dtype: np.dtype, group: int | None, dither: Any) -> tuple[Any, Any]:
+@jax.jit
+def _limit(squares: jax.Array, old_scales: jax.Array) -> _Limit:
+    squares, group = squares.astype(jnp.float32), squares.shape[-1] // old_scales.shape[-1]
+    wanted = minifloats.scales_for(squares, group, signed=False)
+    return _Limit(wanted, minifloats.scale_limits(squares, old_scales))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _encode(
+    x: jax.Array, dtype: np.dtype, group: int | None, is_trace: bool, dither: Any, limit: Any
+) -> tuple[Any, Any]:
     """A moment as it is stored, and its scales. Without `dither` it is rounded to nearest."""
     if group is None and dtype != jnp.bfloat16:
         return x.astype(dtype), None
-    x = x.astype(jnp.float32)
+    x, signed = x.astype(jnp.float32), dtype == jnp.int8
     if dither is None:
         # The barrier keeps XLA from encoding a first state as it compiles, which takes minutes.
         x = noise.from_bits(noise.bits_of(x) | lax.optimization_barrier(np.uint32(0)))
     drawn = noise.NEAREST if dither is None else noise.draw(x, *dither)
-    if group is not None:
-        return minifloats.encode(x, drawn, group, signed=dtype == jnp.int8)
-    return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None
+    if group is None:
+        return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None
+    scales = minifloats.scales_for(x, group, signed=signed)
+    if limit is not None:
+        scales = minifloats.scales_beside(scales, *limit) if signed else jnp.minimum(*limit)
+    codes, scales = minifloats.encode(x, drawn, scales, signed=signed)
+    return minifloats.without_plus_zero(codes, x) if is_trace else codes, scales
 
 
 _decode = jax.jit(minifloats.decode)
 
 
-def _encoded(tree: Any, layouts: Any, key: noise.Key | None = None) -> tuple[Any, Any]:
+def _encoded(
+    moment: _Moment, layouts: Any, key: noise.Key | None, limits: Mapping[KeyPath, _Limit]
+) -> tuple[Any, Any]:
     """`layouts` gives a dtype and a group by path. Other leaves stay as they are."""
-    scales, salts = dict[KeyPath, Any](), noise.salts(tree)
+    scales, salts = dict[KeyPath, Any](), noise.salts(moment.tree)
 
     def encode(path: KeyPath, x: Any) -> Any:
         if path in layouts:
-            x, scales[path] = _encode(x, *layouts[path], key and (key, salts[path]))
+            how = *layouts[path], moment.field == "trace", key and (key, salts[path])
+            x, scales[path] = _encode(x, *how, limits.get(path))
         return x
 
-    stored = jax.tree.map_with_path(encode, tree)
-    return stored, jax.tree.map_with_path(lambda path, _: scales.get(path), tree)
+    stored = jax.tree.map_with_path(encode, moment.tree)
+    return stored, jax.tree.map_with_path(lambda path, _: scales.get(path), moment.tree)
+
+
+def _takes_codes(x: Any, largest: int) -> bool:
+    return x.size >= _FEWEST_ELEMENTS and minifloats.group_of(x.shape, largest) is not None
 
 
 def _first_layouts(tree: Any, signed: bool, largest: int | None) -> dict[KeyPath, tuple[Any, Any]]:
@@ -121,8 +155,17 @@ def _packed(full: Any, encoded: list[tuple[Any, Any]], noise_step: jax.Array) ->
     return CompactState(noise_step, scales, _with_moments(full, stored))
 
 
-def _stored(state: CompactState) -> Iterable[tuple[Any, Any]]:
-    return zip((tree for tree, _ in _moments(state.inner_state)), state.scales, strict=True)
+def _stored(state: CompactState) -> list[tuple[Any, Any]]:
+    """Each tree of moments with its scales."""
+    pairs = list(zip((x.tree for x in _moments(state.inner_state)), state.scales, strict=True))
+    for stored, scales in pairs:
+        scaled = _trees.by_path(scales)
+        for path, x in _trees.by_path(stored).items():
+            if path in scaled:
+                formats.check_format(state, "int8")
+            elif getattr(x, "dtype", None) == jnp.bfloat16 and _takes_codes(x, 4):
+                formats.check_format(state, "bfloat16")
+    return pairs
 
 
 def unpack(state: CompactState) -> Any:
@@ -138,13 +181,21 @@ def unpack(state: CompactState) -> Any:
     return _with_moments(state.inner_state, (decoded(*pair) for pair in _stored(state)))
 
 
-def pack(full: Any, like: CompactState, noise_step: jax.Array, *, nearest: bool) -> CompactState:
-    """An inner state in the layout of `like`, rounded to nearest or without bias."""
-    encoded = []
-    for number, ((tree, _), old) in enumerate(zip(_moments(full), _stored(like), strict=True)):
-        key = None if nearest else noise.key(np.uint32(_SEED + number), noise_step)
-        encoded.append(_encoded(tree, _layouts(*old), key))
-    return _packed(full, encoded, noise_step)
+def pack(full: Any, like: CompactState, noise_step: jax.Array, *, is_step: bool) -> CompactState:
+    """An inner state in the layout of `like`.
+
+    If it is one step on from `like`, it is rounded without bias and spikes are cut.
+    """
+    pairs, encoded = list(zip(_moments(full), _stored(like), strict=True)), []
+    limits: dict[int, dict[KeyPath, _Limit]] = collections.defaultdict(dict)
+    for moment, (_, scales) in pairs:
+        if is_step and not moment.signed:
+            leaves, scaled = _trees.by_path(moment.tree), _trees.by_path(scales)
+            limits[moment.owner] = {path: _limit(leaves[path], x) for path, x in scaled.items()}
+    for number, (moment, old) in enumerate(pairs):
+        key = noise.key(np.uint32(_SEED + number), noise_step) if is_step else None
+        encoded.append(_encoded(moment, _layouts(*old), key, limits[moment.owner]))
+    return type(like)(*_packed(full, encoded, noise_step))
 
 
 def _largest_group(moments: Any, group_size: Any) -> int | None:
@@ -162,21 +213,21 @@ def compact(
     largest = _largest_group(moments, group_size)
 
     def init(params: Any) -> CompactState:
-        full = inner.init(formats.in_float32(params))
-        formats.check_order(CompactState, full)
+        full = formats.inner_state(CompactState, inner, params)
         if not (found := _moments(full)):
             raise ValueError(
                 "`compact` finds no moments in the state of `inner`. It knows those of "
                 f"{', '.join(_MOMENTS)}."
             )
-        encoded = [_encoded(x, _first_layouts(x, signed, largest)) for x, signed in found]
-        return _packed(full, encoded, formats.first_step())
+        encoded = [_encoded(x, _first_layouts(x.tree, x.signed, largest), None, {}) for x in found]
+        name = f"int8_in_groups_of_{largest}" if largest else "bfloat16"
+        return formats.named(_packed(full, encoded, formats.first_step()), name)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         formats.check_state(state, CompactState)
         grads, weights = formats.in_float32((updates, params))
         wide, full = inner.update(grads, unpack(state), weights, **extra_args)
         rounded = precision.rounded_to(wide, updates if params is None else params)
-        return rounded, pack(full, state, state.noise_step + 1, nearest=False)
+        return rounded, pack(full, state, state.noise_step + 1, is_step=True)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,5 +1,6 @@
 """Converts float32 parameters and a full state to the formats with fewer bits, and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ def _full(state: Any) -> Any:
 
 def _remainders(state: Any) -> dict[KeyPath, Any]:
     masters = formats.find(state, MasterWeightsState)
-    return {path: x for node in masters for path, x in _trees.by_path(node.remainders).items()}
+    return {path: x for node in masters for path, x in weights.remainders_of(node).items()}
 
 
 def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
@@ -129,7 +130,7 @@ def to_compact(
 
     def wrap(like: Any, full: Any) -> Any:
         if isinstance(like, CompactState):
-            return compact.pack(full, like, formats.first_step(), nearest=True)
+            return compact.pack(full, like, formats.first_step(), is_step=False)
         if isinstance(like, MasterWeightsState):
             low = jax.tree.map_with_path(lambda path, _: pairs[path][1], like.remainders)
             like = like._replace(remainders=low)
@@ -147,3 +148,29 @@ def to_compact(
     full = jax.tree.map_with_path(lambda path, like: _cast(path, given[path], like), expected)
     wrapped = jax.tree.map(wrap, template, full, is_leaf=_is_format)
     return jax.tree.map_with_path(narrow, params), wrapped
+
+
+def _in_format_1(tree: Any) -> Any:
+    def unnamed(node: Any) -> Any:
+        return formats.base_of(node)(*map(_in_format_1, node)) if _is_format(node) else node
+
+    return jax.tree.map(unnamed, tree, is_leaf=_is_format)
+
+
+def upgrade(restore: Callable[[Any], Any], like: Any) -> Any:
+    """Format 2 has the leaves of format 1, but other paths, and float32 for some bfloat16 ones."""
+    if not callable(restore):
+        raise TypeError(f"`restore` must be a function of a template, but is {restore!r}.")
+    template = _in_format_1(like)
+    saved, wanted = _trees.by_path(restore(template)), _trees.by_path(template)
+    if odd := next(
+        (path for path in (*wanted, *saved) if (path in saved) != (path in wanted)), None
+    ):
+        where = "the checkpoint" if odd in wanted else "`like`"
+        raise ValueError(f"`like{keystr(odd)}` is missing from {where}: their formats differ.")
+
+    def widened(path: KeyPath) -> Any:
+        x, dtypes = saved[path], (getattr(t[path], "dtype", None) for t in (saved, wanted))
+        return x.astype(jnp.float32) if tuple(dtypes) == (jnp.bfloat16, jnp.float32) else x
+
+    return jax.tree.unflatten(jax.tree.structure(like), map(widened, wanted))

@@ -44,11 +44,15 @@ class Spread:
         return lax.psum(local, self.axes) if self.axes else local
 
 
+def names_of(axis_name: AxisName) -> tuple[Hashable, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
 def spread(leaves: Sequence[Any], axis_name: AxisName) -> Spread:
     """Where types do not say what varies, as in `pmap`, each device's leaves count as its own."""
     if axis_name is None:
         return Spread((), (1,) * len(leaves))
-    names = axis_name if isinstance(axis_name, tuple | list) else [axis_name]
+    names = names_of(axis_name)
     sizes = {name: _size(name) for name in names}
     manual = jax.sharding.get_abstract_mesh().manual_axes
     typed = {name for name in names if name in manual and name in _varying(lax.axis_index(name))}

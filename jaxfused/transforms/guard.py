@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 from jaxfused import _trees
-from jaxfused.transforms import devices, formats, hyperparameters, norms, precision
+from jaxfused.transforms import formats, hyperparameters, labels, norms, precision
 
 # Between these, a scale and its inverse are both normal float32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
@@ -82,13 +82,13 @@ def _adapt(
 
 
 def _unscaled(grads: Any, scale: jax.Array) -> Any:
-    """The gradients in at least float32."""
+    """In their own dtypes, by which `inner` may choose its labels or type a `cond`."""
     inverse = functools.cache(lambda dtype: 1 / scale.astype(dtype))
 
     def unscale(grad: Any) -> Any:
         if not precision.is_inexact(grad):
             return grad
-        return norms.scaled(grad, [inverse(norms.dtype_of([grad]))])
+        return precision.typed_like(norms.scaled(grad, [inverse(norms.dtype_of([grad]))]), grad)
 
     return jax.tree.map(unscale, grads)
 
@@ -121,7 +121,7 @@ def _without_float16(tree: Any) -> Any:
 
 
 def skip_nonfinite(
-    inner: optax.GradientTransformationExtraArgs, loss_scale: Any, axis_name: devices.AxisName
+    inner: optax.GradientTransformationExtraArgs, loss_scale: Any, measure: norms.Measure
 ) -> optax.GradientTransformationExtraArgs:
     scaled, dynamic = loss_scale is not None, isinstance(loss_scale, DynamicScale)
     if scaled and not dynamic:
@@ -135,6 +135,7 @@ def skip_nonfinite(
     def init(params: Any) -> SkipNonfiniteState:
         leaves = filter(precision.is_inexact, jax.tree.leaves(params))
         inner_state = inner.init(params)
+        labels.check_blind_to(_without_float16, inner, params, "skip_nonfinite")
         return SkipNonfiniteState(
             grad_norm=jnp.zeros([], norms.dtype_of(list(leaves))),
             finite=jnp.ones([], bool),
@@ -150,11 +151,12 @@ def skip_nonfinite(
                 f"`state` must come from this guard's `init`, but is a {type(state).__name__}. "
                 "To add a guard in mid-run: `tx.init(params)._replace(inner_state=...)`."
             )
-        scale = _float32(state.loss_scale if dynamic else initial)
+        # The loss was multiplied by the state's, also after a restore. An array may be a new one.
+        scale = _float32(loss_scale if isinstance(loss_scale, jax.Array) else state.loss_scale)
         widens = scaled or _has_float16(updates)
-        grads = _unscaled(updates, scale) if scaled else _without_float16(updates)
+        grads = _unscaled(_without_float16(precision.as_floats(updates, params)), scale)
         # The scaled norm is finite exactly if every gradient is. A clip inside takes the same one.
-        shift, norm = norms.scaled_norm(norms.gradient_leaves(grads), axis_name)
+        shift, norm = measure(norms.gradient_leaves(grads))
         finite = jnp.isfinite(norm)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         if widens and not formats.find(inner_state, *formats.OF_WEIGHTS):  # Those need float32.
@@ -167,7 +169,7 @@ def skip_nonfinite(
             grad_norm=precision.typed_like(norm / shift, state.grad_norm),
             finite=finite,
             skipped=jnp.where(finite, state.skipped, optax.safe_increment(state.skipped)),
-            loss_scale=scale,
+            loss_scale=scale if dynamic else _float32(initial),
             finite_streak=streak,
             inner_state=jax.tree.map(
                 functools.partial(_new_or_old, finite), inner_state, state.inner_state

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxfused._trees import is_numeric
@@ -51,8 +52,8 @@ def check_decay(name: str, value: Any, *, may_be_one: bool = False) -> None:
     known = known_value(name, value)
     if _is_narrow(value):
         warn(
-            f"`{name}` is {value.dtype}, which rounds a decay rate such as 0.999 coarsely or to 1, "
-            "where the updates go wrong. With `optax.inject_hyperparams`, pass "
+            f"`{name}` is {value.dtype}, so it is read as the shortest decimal below 1 that rounds "
+            "to it: bfloat16's 1 as 0.999. For the exact value, give `optax.inject_hyperparams` "
             "`hyperparam_dtype=jnp.float32`.",
             UserWarning,
         )
@@ -63,9 +64,11 @@ def check_decay(name: str, value: Any, *, may_be_one: bool = False) -> None:
 
 
 def is_slow(decay: Any) -> bool:
-    """Whether a bfloat16 average with this decay rate could stick if rounded to nearest."""
-    known = known_value("decay", decay)
-    return known is None or known > 0.9
+    """Whether a bfloat16 average with this decay rate could stick if rounded to nearest.
+
+    A JAX array may be traced or changed later, and the state's dtype must not depend on that.
+    """
+    return isinstance(decay, jax.Array) or (known_value("decay", decay) or 0) > 0.9
 
 
 def correction(decay: Any, count: jax.Array) -> jax.Array:
@@ -86,6 +89,29 @@ def widen(value: Any) -> Any:
     value = jnp.reshape(value, ())
     is_wide = jnp.issubdtype(value.dtype, jnp.floating) and not _is_narrow(value)
     return value if is_wide else value.astype(jnp.float32)
+
+
+def decay_rate(value: Any) -> Any:
+    """`widen`; but one in 16 bits is the shortest decimal below 1 that rounds to it.
+
+    `optax.inject_hyperparams` rounds to the parameters' dtype, and bfloat16 makes 0.999 into 1.
+    """
+    rate = wide = widen(value)
+    if _is_narrow(value):
+        limits = jnp.finfo(value.dtype)
+        for power in 1e4, 1e3, 1e2, 1e1:
+            decimal = jnp.minimum(jnp.round(wide * power), power - 1) / power
+            fits = lax.reduce_precision(decimal, limits.nexp, limits.nmant) == wide
+            rate = jnp.where(fits, wide + lax.stop_gradient(decimal - wide), rate)
+    return rate
+
+
+def epsilon(value: Any) -> Any:
+    """`widen`; but a float16 zero is the 1e-8 that `optax.inject_hyperparams` rounds to it."""
+    wide = widen(value)
+    return (
+        jnp.where(wide == 0, 1e-8, wide) if getattr(value, "dtype", None) == jnp.float16 else wide
+    )
 
 
 def storage_dtype(name: str, dtype: DTypeLike | None) -> np.dtype | None:

@@ -39,8 +39,11 @@ def _kernel_axes(names: tuple[str, ...], shapes: Mapping[Any, tuple[int, ...]]) 
     if (bias := shapes.get((*module, layer, "bias"))) is not None:
         readings = [_Axes(len(bias) - n, n) for n in range(1, len(bias) + 1) if len(bias) < rank]
         return [x for x in readings if shape[: x.batch] + shape[-x.outputs :] == bias]
-    has_square_window = rank == 4 and shape[0] == shape[1]
-    return [_Axes(0, 1)] if has_square_window or (rank <= 4 and "conv" in layer.lower()) else []
+    # Stacked layers or experts have the same shapes, so only the name can tell a convolution. With
+    # four axes it could still be a stack of 1-D ones, which seldom looks like a square window.
+    is_square = rank == 4 and shape[0] == shape[1] and "1d" not in layer.lower()
+    is_one = rank == 3 or is_square or (rank == 4 and shape[0] == 1)
+    return [_Axes(0, 1)] if is_one and "conv" in layer.lower() else []
 
 
 def _flax(tree: Any, shapes: Shapes) -> Numbers:

@@ -37,9 +37,8 @@ def _update_leaf(
     arrays = [x.astype(dtype) for x in (grad, *olds)]
     coefficients = jax.tree.map(lambda c: c if c.dtype == bool else c.astype(dtype), coefficients)
     update, *news = rule(*arrays, coefficients, *options)
-    step = jnp.int32(1) if count is None else count
     return update, [
-        precision.store_average(new, old, step, slow=is_slow)
+        precision.store_average(new, old, count, slow=is_slow)
         for new, old, is_slow in zip(news, olds, slow, strict=True)
     ]
 
@@ -56,7 +55,7 @@ class Rate(NamedTuple):
 
 def rates(**decays: Any) -> dict[str, Any]:
     """A `Rate` for each decay rate, by its name."""
-    wide = {name: hyperparameters.widen(decay) for name, decay in decays.items()}
+    wide = {name: hyperparameters.decay_rate(decay) for name, decay in decays.items()}
     return {name: Rate(decay, 1 - decay) for name, decay in wide.items()}
 
 

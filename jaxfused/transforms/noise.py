@@ -1,12 +1,14 @@
 """Noise for rounding without bias, as a hash of the seed, the step, the leaf and the position."""
 
+import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, keystr
 
 from jaxfused import _elements, _trees
 
@@ -37,10 +39,20 @@ def key(seed: Any, step: jax.Array) -> Key:
     return _mix(offset + _GOLDEN) | np.uint32(1), offset
 
 
+def _is_hole(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
 def salts(tree: Any) -> dict[KeyPath, np.uint32]:
-    """A number for each leaf, that sets its noise apart from the others'."""
-    paths = _trees.by_path(tree)
-    return dict(zip(paths, _mix(np.arange(1, len(paths) + 1, dtype=np.uint32)), strict=True))
+    """A number for each leaf, that sets its noise apart from the others'.
+
+    The parts of an `optax.partition` have different holes, so those set where the count starts.
+    """
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_hole)
+    holes = " ".join(keystr(path, simple=True, separator="/") for path, x in nodes if _is_hole(x))
+    paths, start = _trees.by_path(tree), np.uint32(zlib.crc32(holes.encode()))
+    numbers = np.arange(1, len(paths) + 1, dtype=np.uint32) + start
+    return dict(zip(paths, _mix(numbers), strict=True))
 
 
 def draw(like: jax.Array, key: Key, salt: Any) -> jax.Array:

@@ -37,15 +37,22 @@ def lacks_range(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and dtype != jnp.bfloat16
 
 
-def init_moment(params: Any, dtype: np.dtype | None = None, fill: Any = 0) -> Any:
-    """Arrays in `dtype`, by default each parameter's own, or float32 where that lacks the range."""
+def init_moment(
+    params: Any, dtype: np.dtype | None = None, fill: Any = 0, *, wide: bool = False
+) -> Any:
+    """Arrays in `dtype`, by default each parameter's own, or float32 where that lacks the range.
+
+    `wide` makes bfloat16 float32 too. A slow average with no step count needs that: nothing changes
+    from step to step that could round it without bias.
+    """
 
     def full(param: Any) -> jax.Array:
         own = dtype_of(param)
         if is_key(param):
             return jnp.zeros_like(param)
         if dtype is None or jnp.issubdtype(own, jnp.complexfloating):
-            return jnp.full_like(param, fill, np.float32 if lacks_range(own) else own)
+            widens = lacks_range(own) or (wide and own == jnp.bfloat16)
+            return jnp.full_like(param, fill, np.float32 if widens else own)
         return jnp.full_like(param, fill, dtype)
 
     return jax.tree.map(full, params)
@@ -68,15 +75,20 @@ def _round_unbiased(x: jax.Array, step: jax.Array) -> jax.Array:
 _round_unbiased.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16), None)
 
 
-def store_average(new: jax.Array, old: jax.Array, step: jax.Array, *, slow: bool) -> jax.Array:
+def store_average(
+    new: jax.Array, old: jax.Array, step: jax.Array | None, *, slow: bool
+) -> jax.Array:
     """A moving average in the type of its old value.
 
     A slow one moves by less than half of bfloat16's last place a step, so rounding it to nearest
-    would hold it still.
+    would hold it still. Without a `step` the noise can repeat, and then holds it still too; so it
+    is used only where the nearest value is the old one.
     """
-    if slow and old.dtype == jnp.bfloat16:
-        new = _round_unbiased(new.astype(jnp.float32), step)
-    return typed_like(new, old)
+    nearest = typed_like(new, old)
+    if not slow or old.dtype != jnp.bfloat16:
+        return nearest
+    drawn = _round_unbiased(new.astype(jnp.float32), jnp.int32(1) if step is None else step)
+    return typed_like(lax.select(nearest == old, drawn, nearest) if step is None else drawn, old)
 
 
 def typed_like(new: Any, old: Any) -> jax.Array:
@@ -96,6 +108,30 @@ def no_change(like: Any) -> jax.Array:
 def check_real(path: KeyPath, grad: Any, like_param: Any) -> None:
     if jnp.iscomplexobj(grad) and not jnp.iscomplexobj(like_param):
         raise TypeError(f"`grads{keystr(path)}` is complex, but its parameter is real.")
+
+
+def as_floats(grads: Any, params: Any) -> Any:
+    """The gradients, with those of floating-point parameters as floats."""
+    leaves = _trees.by_path(params)
+
+    def convert(path: KeyPath, grad: Any) -> Any:
+        if is_inexact(grad) or not (_trees.is_numeric(grad) and is_inexact(leaves.get(path))):
+            return grad
+        return lax.convert_element_type(grad, arithmetic_dtype(dtype_of(leaves[path])))
+
+    return jax.tree.map_with_path(convert, grads)
+
+
+def _check_moments(moments: Any, grads: Any, params: Any) -> None:
+    """Raises if a floating-point parameter has the moments of an integer, which never move."""
+    leaves, given = _trees.by_path(params), _trees.by_path(grads)
+    for path, moment in _trees.by_path(moments).items():
+        is_own = moment is not given[path] and not _trees.is_float0(given[path])
+        if is_own and is_inexact(leaves[path]) and not is_inexact(moment):
+            raise TypeError(
+                f"`params{keystr(path)}` is {dtype_of(leaves[path])}, but `state` was made for "
+                f"{dtype_of(moment)} there. Call `init` on the floating-point parameters."
+            )
 
 
 def rounded_to(updates: Any, params: Any) -> Any:
@@ -147,6 +183,8 @@ def widened(
         if params is not None:
             wide_params = jax.tree.map_with_path(widen, params)
         wide_updates, new_state = inner.update(updates, state, wide_params, **extra_args)
+        if params is not None:
+            _check_moments(stand_in(updates, state), updates, params)
         targets = _trees.by_path(stand_in(updates, state) if params is None else params)
 
         def narrow(path: KeyPath, wide: jax.Array) -> jax.Array:

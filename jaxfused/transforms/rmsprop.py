@@ -18,6 +18,10 @@ class Settings(NamedTuple):
     centered: bool
     bias_correction: bool
 
+    @property
+    def needs_wide_state(self) -> bool:
+        return not self.bias_correction and hyperparameters.is_slow(self.decay)
+
 
 def _divide(g: jax.Array, variance: jax.Array, c: Any, eps_in_sqrt: bool) -> jax.Array:
     return (
@@ -50,14 +54,15 @@ def _scaling(s: Settings) -> optax.GradientTransformation:
         # optax does not export all four classes of this state.
         link = optax.scale_by_stddev if s.centered else optax.scale_by_rms
         empty: Any = link(bias_correction=s.bias_correction).init(None)
+        wide = s.needs_wide_state
         return empty._replace(
-            **{k: precision.init_moment(params, fill=x) for k, x in fills.items()}
+            **{k: precision.init_moment(params, fill=x, wide=wide) for k, x in fills.items()}
         )
 
     def coefficients(count: jax.Array | None) -> dict[str, Any]:
         c = leafwise.rates(rate=s.decay)
         factor = 1.0 if count is None else hyperparameters.correction(c["rate"].decay, count)
-        return c | {"eps": hyperparameters.widen(s.eps), "factor": factor}
+        return c | {"eps": hyperparameters.epsilon(s.eps), "factor": factor}
 
     return leafwise.transformation(
         init,
@@ -73,4 +78,5 @@ def rmsprop(
     learning_rate: Any, settings: Settings, momentum: Any, nesterov: bool
 ) -> optax.GradientTransformationExtraArgs:
     scale, last = chains.learning_rate(learning_rate), sgd.momentum(momentum, nesterov)
-    return chains.chain(chains.Witness("nu"), _scaling(settings), scale, last)
+    first = _scaling(settings)
+    return chains.chain(chains.Witness("nu", wide=settings.needs_wide_state), first, scale, last)

@@ -54,17 +54,18 @@ def momentum(
     hyperparameters.check_decay("momentum", decay, may_be_one=True)
 
     def coefficients(_: None) -> dict[str, Any]:
-        c = {"decay": hyperparameters.widen(decay)}
+        c = {"decay": hyperparameters.decay_rate(decay)}
         if dampening is not None:  # As in torch, nothing is dampened without momentum.
             c["weight"] = jnp.where(c["decay"] == 0, 1.0, 1 - hyperparameters.widen(dampening))
         return c
 
     smallest = 0.0 if dtype is None else float(jnp.finfo(dtype).smallest_subnormal)
+    slow = hyperparameters.is_slow(decay)
     return leafwise.transformation(
-        lambda params: optax.TraceState(precision.init_moment(params, dtype)),
+        lambda params: optax.TraceState(precision.init_moment(params, dtype, wide=slow)),
         _momentum,
         coefficients,
-        {"trace": hyperparameters.is_slow(decay)},
+        {"trace": slow},
         options=(bool(nesterov), smallest),
     )
 
@@ -76,7 +77,9 @@ def sgd(
     if dampening is not None:
         hyperparameters.check_share("dampening", dampening)
     first = chains.with_l2(momentum(decay, nesterov, dtype, dampening), l2)
-    witness = chains.Witness(None if decay is None else "trace", dtype_chosen=dtype is not None)
+    witness = chains.Witness(None)
+    if decay is not None:
+        witness = chains.Witness("trace", dtype is not None, hyperparameters.is_slow(decay))
     return chains.chain(witness, first, chains.learning_rate(learning_rate))
 
 

@@ -40,7 +40,7 @@ _with_low_bits.defjvps(lambda tangent, *_: tangent, None)
 @jax.jit
 def join(param: jax.Array, remainder: jax.Array) -> jax.Array:
     """The float32 weight."""
-    param = param.astype(jnp.float32)
+    param = _elements.sharded_like(param, remainder).astype(jnp.float32)
     if remainder.dtype != jnp.float32:
         return _with_low_bits(param, remainder)
     # A parameter that is further from its copy than float16's last place was set by the user.
@@ -69,6 +69,7 @@ def _update_to(new: jax.Array, param: jax.Array) -> jax.Array:
 def _update_master(
     param: jax.Array, remainder: jax.Array, update: jax.Array, key: noise.Key, salt: Any
 ) -> tuple[jax.Array, jax.Array]:
+    param, update = (_elements.sharded_like(x, remainder) for x in (param, update))
     weight, param = join(param, remainder) + update.astype(jnp.float32), param.astype(jnp.float32)
     if remainder.dtype == jnp.float32:
         return _update_to(weight, param), weight
@@ -82,8 +83,8 @@ def _update_master(
 
 @jax.jit
 def _update_rounded(param: jax.Array, update: jax.Array, key: noise.Key, salt: Any) -> jax.Array:
-    param = param.astype(jnp.float32)
-    weight = param + update.astype(jnp.float32)
+    weight = param.astype(jnp.float32) + update.astype(jnp.float32)
+    param = _elements.sharded_like(param, weight).astype(jnp.float32)
     bits = noise.shifted(noise.bits_of(weight), noise.draw(weight, key, salt), 16)
     return _update_to(noise.to_bfloat16(weight, bits), param)
 
@@ -122,6 +123,14 @@ def _check_remainders(leaves: Mapping[KeyPath, Any], remainders: Mapping[KeyPath
             )
 
 
+def remainders_of(state: MasterWeightsState) -> dict[KeyPath, Any]:
+    remainders = _trees.by_path(state.remainders)
+    for bits, dtype in _LOW_BITS.items():
+        if any(x.dtype == dtype for x in remainders.values()):
+            formats.check_format(state, f"{bits}_bits")
+    return remainders
+
+
 def weights_of(params: Any, remainders: Mapping[KeyPath, Any]) -> Any:
     """The parameters in float32, with all that these remainders know of them."""
     _check_not_widened("master_weights", params, remainders)
@@ -141,8 +150,8 @@ def master_weights(
     )
 
     def init(params: Any) -> MasterWeightsState:
-        leaves, inner_state = narrow_leaves(params), inner.init(formats.in_float32(params))
-        formats.check_order(MasterWeightsState, inner_state)
+        leaves = narrow_leaves(params)
+        inner_state = formats.inner_state(MasterWeightsState, inner, params)
 
         def remainder(path: KeyPath, param: Any) -> jax.Array | None:
             if path not in leaves:
@@ -151,11 +160,12 @@ def master_weights(
             return formats.in_float32(param) if is_half else jnp.zeros_like(param, _LOW_BITS[bits])
 
         remainders = jax.tree.map_with_path(remainder, params)
-        return MasterWeightsState(formats.first_step(), remainders, inner_state)
+        state = MasterWeightsState(formats.first_step(), remainders, inner_state)
+        return formats.named(state, f"{bits}_bits")
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         formats.check_state(state, MasterWeightsState)
-        leaves, remainders = narrow_leaves(params), _trees.by_path(state.remainders)
+        leaves, remainders = narrow_leaves(params), remainders_of(state)
         _check_remainders(leaves, remainders)
         weights, grads = weights_of(params, remainders), formats.in_float32(updates)
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
@@ -169,7 +179,7 @@ def master_weights(
 
         updates = jax.tree.map_with_path(finish, updates)
         new = jax.tree.unflatten(jax.tree.structure(state.remainders), remainders.values())
-        return updates, MasterWeightsState(state.noise_step + 1, new, inner_state)
+        return updates, type(state)(state.noise_step + 1, new, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -197,8 +207,8 @@ def stochastic_rounding(
     narrow_leaves = functools.partial(_narrow_leaves, "stochastic_rounding", dtypes=(jnp.bfloat16,))
 
     def init(params: Any) -> StochasticRoundingState:
-        leaves, inner_state = narrow_leaves(params), inner.init(formats.in_float32(params))
-        formats.check_order(StochasticRoundingState, inner_state)
+        leaves = narrow_leaves(params)
+        inner_state = formats.inner_state(StochasticRoundingState, inner, params)
         marks = jax.tree.map_with_path(
             lambda path, _: optax.EmptyState() if path in leaves else None, params
         )

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
+from jaxfused.transforms import formats
 from tests.support import references as ref
 from tests.support.backends import optax_step
 from tests.support.checkpoints import with_equinox, with_flax, with_orbax
@@ -105,3 +106,58 @@ def test_a_run_resumes_with_the_same_bits_and_on_another_mesh(emulated, wrap, tm
     for restore, like in (with_flax, params), (with_equinox, params), (with_orbax, sharded):
         carry = restore(tmp_path, saved, (like, tx.init(like)))
         ref.assert_same_bits(step(*carry, jax.tree.map(np.asarray, gradients[2])), unbroken)
+
+
+ADAM = optax.adam(1e-3)
+NAMED = {
+    "32_bits": jaxfused.master_weights(ADAM),
+    "24_bits": jaxfused.master_weights(ADAM, bits=24),
+    "int8": jaxfused.compact(ADAM),
+    "bfloat16": jaxfused.compact(ADAM, moments="bfloat16"),
+    "groups_of_32": jaxfused.compact(ADAM),
+    "groups_of_8": jaxfused.compact(ADAM, group_size=8),
+}
+PAIRS = [("32_bits", "24_bits"), ("int8", "bfloat16")]
+PAIRS += [pair[::-1] for pair in PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("restore", "names"),
+    [(with_orbax, ("groups_of_32", "groups_of_8"))]
+    + [(restore, pair) for restore in (with_orbax, with_flax) for pair in PAIRS],
+)
+def test_a_checkpoint_in_another_formats_template_names_both(restore, names, tmp_path):
+    params, (saver, loader) = jnp.ones((64, 64), "bfloat16"), map(NAMED.get, names)
+    if restore is with_flax:  # It keeps the saved arrays, so the error comes at their first use.
+
+        def restore(_, saved, like):
+            return serialization.from_bytes(like, serialization.to_bytes(saved))
+
+    with pytest.raises(ValueError) as caught:
+        state = restore(tmp_path, saver.init(params), loader.init(params))
+        loader.update(params, state, params)
+    assert all(name in str(caught.value) for name in names)
+
+
+def test_an_nnx_optimizer_names_its_format_and_upgrades(tmp_path):
+    def optimizer(tx, seed):
+        model = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        optimizer.update(model, nnx.state(model))
+        return optimizer
+
+    saver, other, loader = map(
+        optimizer, map(NAMED.get, ("24_bits", "32_bits", "24_bits")), range(3)
+    )
+    with pytest.raises(ValueError, match=r"(?s)32_bits.*24_bits|24_bits.*32_bits"):
+        with_orbax(tmp_path / "new", nnx.state(saver), nnx.state(other))
+    saver.opt_state = formats.MasterWeightsState(*saver.opt_state)  # As format 1 had it.
+
+    def restore(template):
+        loader.opt_state = template
+        nnx.update(loader, with_orbax(tmp_path / "old", nnx.state(saver), nnx.state(loader)))
+        return loader.opt_state
+
+    loader.opt_state = jaxfused.upgrade(restore, loader.opt_state)
+    assert "noise_step_24_bits" in nnx.state(loader)["opt_state"]
+    ref.assert_same_bits(*(jax.tree.leaves(x.opt_state) for x in (loader, saver)))

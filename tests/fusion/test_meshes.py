@@ -344,3 +344,26 @@ def test_each_mode_lowers_for_eight_gpus_and_overwrites_only_what_is_donated(
     lowered = lower_for_cuda(jax.jit(step, donate_argnums=donated, **options), *args)
     temporaries = 2 if mode == "pmap" else 0  # The mean gradients.
     assert kernel_aliases(lowered) == [0, aliases or temporaries]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: tx,
+        jaxfused.master_weights,
+        jaxfused.stochastic_rounding,
+        jaxfused.compact,
+        jaxfused.skip_nonfinite,
+    ],
+)
+@pytest.mark.parametrize("spec", [P(), P("data")], ids=str)
+def test_state_that_is_sharded_finer_leaves_the_types_alone(
+    emulated, standard_promotion, wrap, spec
+):
+    tx = wrap(jaxfused.adamw(0.125, weight_decay=0.0))
+    with jax.set_mesh(grid(AxisType.Explicit)):
+        params = jax.reshard(jnp.ones((32, 128), "bfloat16"), spec)
+        carry = params, tx.init(jax.reshard(params, P("data", "model")))
+        new = jax.jit(optax_step(tx))(*carry, params)
+    assert jax.tree.map(jax.typeof, new) == jax.tree.map(jax.typeof, carry)
+    np.testing.assert_allclose(np.asarray(new[0], float), 0.875, rtol=0.01)

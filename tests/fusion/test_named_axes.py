@@ -188,3 +188,26 @@ def test_an_unknown_axis_is_named(axis_name):
     norm = functools.partial(jaxfused.global_norm, axis_name=axis_name)
     with pytest.raises(ValueError, match="`axis_name` holds"):
         jax.vmap(norm, axis_name="x")(jnp.ones((2, 3)))
+
+
+@pytest.mark.parametrize("outer", [True, False])
+@pytest.mark.parametrize("inner", [True, False])
+@pytest.mark.parametrize("guarded", [False, True])
+def test_nested_shard_maps_give_the_whole_norm_or_are_refused(emulated, outer, inner, guarded):
+    def norm(x):
+        if not guarded:
+            return jaxfused.global_norm(x, axis_name=("data", "model"))[None, None]
+        tx = jaxfused.skip_nonfinite(jaxfused.sgd(0.1), axis_name=("data", "model"))
+        return jaxfused.step(tx, x, tx.init(x), x)[1].grad_norm[None, None]
+
+    spec, mesh = P(None, "model"), grid(AxisType.Auto)
+    along = jax.shard_map(
+        norm, in_specs=spec, out_specs=spec, axis_names={"model"}, check_vma=inner
+    )
+    specs = {"in_specs": P("data"), "out_specs": P("data")}
+    run = jax.jit(jax.shard_map(along, mesh=mesh, **specs, axis_names={"data"}, check_vma=outer))
+    if inner and not outer:
+        with pytest.raises(ValueError, match=r"holds 'data'.*the same `check_vma`"):
+            run(jnp.ones((8, 8)))
+    else:
+        np.testing.assert_allclose(run(jnp.ones((8, 8))), 8)

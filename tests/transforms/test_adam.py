@@ -207,6 +207,20 @@ def test_inject_hyperparams_has_optaxs_state(backend):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.filterwarnings("ignore:.*hyperparam_dtype")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_injected_rates_and_eps_in_16_bits_mean_what_was_given(wrap, dtype, standard_promotion):
+    params, tx = jnp.ones(3, dtype), optax.inject_hyperparams(jaxfused.adam)(0.125, b1=0.95)
+    carry, grads = (params, tx.init(params)), jnp.array([1, 2, 0], dtype)
+    for _ in range(2):
+        carry = wrap(optax_step(tx))(*carry, grads)
+    np.testing.assert_allclose(carry[0].astype(float), [0.75, 0.75, 1], rtol=1e-2)
+    _, mu, nu = carry[1].inner_state[0]
+    expected = [1 - 0.95**2, 1 - 0.999**2]
+    np.testing.assert_allclose([float(mu[0]), float(nu[0])], expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_inject_hyperparams_in_bfloat16_warns_and_the_cure_works(wrap):
     params, make = jnp.ones(3, "bfloat16"), optax.inject_hyperparams
     with pytest.warns(UserWarning, match="hyperparam_dtype"):

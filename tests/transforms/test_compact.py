@@ -148,6 +148,61 @@ def test_a_small_first_moment_builds_up_beside_a_large_one(backend, ratio):
     assert new[:, 1:].mean() == pytest.approx(expected, rel=0.03)
 
 
+def moved(backend, tx, grads, steps):
+    """The weights after these steps from zero, where `grads` is a function of the step."""
+
+    def run(zeros):
+        body = lambda i, carry: optax_step(tx)(*carry, grads(i))  # noqa: E731
+        return lax.fori_loop(0, steps, body, (zeros, tx.init(zeros)))[0]
+
+    return backend.run(run, jnp.zeros((64, 64))) if backend else jax.jit(run)(jnp.zeros((64, 64)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda lib: lib.adam(1e-3),
+        lambda lib: lib.adam(1e-3, b2=0.95),
+        lambda lib: lib.rmsprop(1e-3, 0.999, eps=1e-16),
+    ],
+    ids=["adam", "fast adam", "rmsprop"],
+)
+def test_a_spike_leaves_its_neighbours_their_speed(backend, make):
+    # A row for each size of spike and each step that it comes in, the first included.
+    sizes, when = np.meshgrid(np.float32([1, 1e2, 1e4, 1e8, 1e14, 1e18, 1e20, 1e30]), [0, 10])
+    sizes, when = np.tile(sizes.ravel(), 4), np.tile(when.ravel(), 4)
+
+    def grads(i):
+        return jnp.full((64, 64), 1e-3).at[:, 0].set(jnp.where(i == when, sizes, 1e-3))
+
+    tx = compact(make(jaxfused), implementation=backend.implementation)
+    got, expected = moved(backend, tx, grads, 300), moved(None, make(optax), grads, 300)
+    np.testing.assert_allclose(got[:, 1:32].mean(1), expected[:, 1], rtol=0.15)
+    assert (abs(got[:, 0]) < abs(expected[:, 0]) + 0.2 * abs(expected[:, 1]) + 0.1).all()
+
+
+def test_a_group_that_rises_as_a_whole_is_not_held_back(backend):
+    def grads(i):
+        return jnp.where(i == 5, 1e3, 1e-6) * jnp.linspace(1, 2, 64) * jnp.ones((64, 1))
+
+    tx = compact(jaxfused.adam(1e-3), implementation=backend.implementation)
+    assert distance(moved(backend, tx, grads, 50), moved(None, optax.adam(1e-3), grads, 50)) < 0.15
+
+
+@pytest.mark.parametrize(("ratio", "share"), [(1e4, 1), (1e5, 0.44), (1e6, 0.06)])
+def test_steadily_smaller_neighbours_move_as_the_docs_say(ratio, share):
+    grads = jnp.ones((64, 64)).at[:, ::32].set(ratio)
+    got = moved(None, compact(jaxfused.adam(1e-3)), lambda _: grads, 300)
+    assert got[:, 1:32].mean() / -0.3 == pytest.approx(share, rel=0.25)
+
+
+def test_a_trace_that_rounds_to_zero_is_still_dampened(backend):
+    grads = jnp.full((64, 64), 1e-7).at[:, ::32].set(1.0)
+    tx = compact(jaxfused.sgd(1.0, 0.9, dampening=0.9), implementation=backend.implementation)
+    got = moved(backend, tx, lambda _: grads, 100)
+    assert got[:, 1:32].mean() == pytest.approx(-100 * 1e-7, rel=0.3)  # The trace is the gradient.
+
+
 OPTIMIZERS = {
     "adan": lambda lib: lib.adan(0.1),
     "lion": lambda lib: lib.lion(0.1),

@@ -86,7 +86,8 @@ def test_other_dtypes_follow_optax_in_float64(kernels, variant, dtype):
         assert ref.types(got) == ref.types((params, tx.init(params)))
     assert not kernels.not_fused
     stored = {x.dtype.name for x in jax.tree.leaves(got[1])} - {"int32"}
-    assert stored <= {"float32" if dtype == "float16" else dtype}
+    widened = dtype == "float16" or variant.startswith("adagrad")
+    assert stored <= {"float32" if widened else dtype}
     with jax.enable_x64():
         wide = optax.tree.cast((params, gradients), "float64")
         ref.assert_close(got, ref.with_optax(make(variant, optax), *wide), ref.TOLERANCE[dtype])
@@ -225,26 +226,45 @@ def test_a_call_without_params_works_or_fails_as_optaxs_does(variant):
         ("lion", {"b2": 0.999}, "mu", 0),
         ("adan", {"b1": 0.999}, "m", 0),
         ("rmsprop", {"decay": 0.999, "bias_correction": True}, "nu", 0),
-        # Without a step count, gradients that vary are the only source of noise for the rounding.
-        ("rmsprop", {"decay": 0.999}, "nu", 1),
-        ("momentum", {"momentum": 0.999}, "trace", 1),
-        ("adagrad", {}, "sum_of_squares", 1),
+        # Without a step count the state is float32, unless the user chooses otherwise.
+        ("rmsprop", {"decay": 0.999}, "nu", 0),
+        ("momentum", {"momentum": 0.999}, "trace", 0),
+        ("adagrad", {}, "sum_of_squares", 0),
+        ("momentum", {"momentum": 0.999, "accumulator_dtype": "bfloat16"}, "trace", 1),
     ],
 )
 def test_slow_bfloat16_state_does_not_stick(kernels, variant, options, field, spread):
     def mean_after(tx, grads):
         params, step = jnp.ones_like(grads[0]), optax_step(tx)
         carry, _ = jax.lax.scan(lambda c, g: (step(*c, g), None), (params, tx.init(params)), grads)
-        stored = optax.tree.get(carry[1], field)
-        assert stored.dtype == grads.dtype
-        return stored.astype("float32").mean()
+        return optax.tree.get(carry[1], field).astype("float32").mean()
 
     grads = 1 + ref.draw([(3000, 64)], scale=spread)["leaf0000"]
     tx = make(variant, implementation="pallas", **options)
     got = kernels.run(lambda grads: mean_after(tx, grads), grads.astype("bfloat16"))
     with jax.numpy_dtype_promotion("standard"):
-        right = mean_after(make(variant, optax, **options), grads)
+        wide = {name: x for name, x in options.items() if name != "accumulator_dtype"}
+        right = mean_after(make(variant, optax, **wide), grads)
     np.testing.assert_allclose(got, right, rtol=0.06)
+
+
+@pytest.mark.parametrize(("decay", "dtype"), [(0.999, None), (0.99, "bfloat16")])
+def test_bfloat16_momentum_decays_without_gradients(backend, decay, dtype):
+    tx = jaxfused.sgd(1e-3, decay, accumulator_dtype=dtype, implementation=backend.implementation)
+    grads, step = ref.draw([(256,)], "bfloat16")["leaf0000"], optax_step(tx)
+
+    def run(grads):
+        carry = step(grads, tx.init(grads), grads)
+        return jax.lax.fori_loop(0, 1000, lambda _, x: step(*x, 0 * grads), carry)[1][0].trace
+
+    ratios = backend.run(run, grads).astype("float32") / grads.astype("float32")
+    np.testing.assert_allclose(ratios, decay**1000, rtol=0.9 if dtype else 1e-3)
+
+
+def test_the_dtype_of_state_is_the_same_for_a_traced_decay_rate():
+    tx = optax.inject_hyperparams(jaxfused.sgd, hyperparam_dtype=jnp.float32)(0.1, 0.5)
+    params = jnp.ones(2, "bfloat16")
+    assert ref.types(tx.init(params)) == ref.types(jax.jit(tx.init)(params))
 
 
 def test_a_centered_variance_that_rounds_below_zero_gives_no_nan(kernels):

@@ -159,10 +159,26 @@ def test_float64_gradients_are_unscaled_in_float64(x64):
     np.testing.assert_allclose(tx.update(grads, tx.init(grads))[0], -1, rtol=1e-15)
 
 
-def test_a_fixed_scale_is_the_one_given_not_a_restored_one():
-    old, new = (jaxfused.skip_nonfinite(optax.sgd(1.0), loss_scale=s) for s in (DynamicScale(), 4))
-    updates, state = new.update(jnp.ones(2), old.init(jnp.ones(2)))
-    assert (updates.tolist(), state.loss_scale) == ([-0.25] * 2, 4)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(("scale", "then"), [(None, 1), (4, 4), (DynamicScale(2), 1024)], ids=str)
+def test_a_restored_scale_is_the_one_undone(backend, scale, then, dtype):
+    params, tx = jnp.zeros(4, dtype), guard(backend, optax.sgd(1.0), loss_scale=scale)
+    state = guard(backend, optax.sgd(1.0), loss_scale=1024).init(params)
+    new, state = backend.run(optax_step(tx), params, state, jnp.full(4, state.loss_scale, dtype))
+    assert (new.tolist(), state.loss_scale) == ([-1] * 4, then)
+
+
+def test_a_scale_that_is_an_array_may_change_at_each_step():
+    tx = optax.inject_hyperparams(jaxfused.skip_nonfinite)(optax.sgd(1.0), loss_scale=2.0)
+    state = tx.init(jnp.ones(2))
+    state.hyperparams["loss_scale"] = jnp.float32(4)
+    assert tx.update(jnp.ones(2), state)[0].tolist() == [-0.25] * 2
+
+
+def test_a_scaled_bfloat16_gradient_keeps_its_dtype_for_a_cond(backend, standard_promotion):
+    params, tx = jnp.ones(4, "bfloat16"), guard(backend, optax.novograd(0.1), loss_scale=2.0)
+    expected, _ = ref.with_optax(optax.novograd(0.1), params, [params] * 2)
+    ref.assert_close(backend.train(tx, params, [2 * params] * 2)[0], expected)
 
 
 def test_unusual_leaves_keys_and_extra_arguments_pass(standard_promotion):

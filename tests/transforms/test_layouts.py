@@ -46,7 +46,7 @@ def test_flax():
     params = {
         "embed": jax.eval_shape(linen.Embed(9, 6).init, KEY, jnp.zeros(1, int)),
         "boxed": shapes_of(linen.Conv(4, 3, kernel_init=boxed), 1, 5, 6),
-        "stem": shapes_of(linen.Conv(5, (3, 3), use_bias=False), 1, 5, 5, 2),
+        "Conv_0": shapes_of(linen.Conv(5, (3, 3), use_bias=False), 1, 5, 5, 2)["params"],
         "conv1": shapes_of(linen.Conv(5, (1, 3), use_bias=False), 1, 5, 5, 2)["params"],
         "query": shapes_of(linen.Conv(3, (1, 1)), 1, 5, 5, 2)["params"],
         "heads": shapes_of(linen.DenseGeneral((3, 5)), 1, 7),
@@ -71,12 +71,20 @@ def test_flaxs_stacked_layers():
 
 
 @pytest.mark.parametrize(
-    "layer", [{"kernel": (4, 3, 5)}, {"kernel": (4, 4, 4), "bias": (4, 4)}], ids=str
+    ("name", "layer"),
+    [
+        ("up", {"kernel": (4, 3, 5)}),
+        ("up", {"kernel": (4, 4, 4), "bias": (4, 4)}),
+        ("experts", {"kernel": (4, 4, 3, 5)}),
+        ("conv", {"kernel": (12, 3, 4, 5)}),
+        ("conv1d", {"kernel": (4, 4, 3, 5)}),
+    ],
+    ids=str,
 )
-def test_a_flax_kernel_with_several_readings_is_refused(layer):
+def test_a_flax_kernel_with_several_readings_is_refused(name, layer):
     tx = jaxfused.muon(0.1, muon_weight_dimension_numbers="flax")
-    with pytest.raises(ValueError, match=re.escape("axes of `params['up']['kernel']`")):
-        tx.init({"up": {name: jnp.ones(shape) for name, shape in layer.items()}})
+    with pytest.raises(ValueError, match=re.escape(f"axes of `params['{name}']['kernel']`")):
+        tx.init({name: {key: jnp.ones(shape) for key, shape in layer.items()}})
 
 
 def test_equinox():

@@ -1,6 +1,7 @@
 """`master_weights` and `stochastic_rounding`."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -246,17 +247,22 @@ def test_bad_input_is_named(call, error, message):
         compact(compact(SGD)),
         master_weights(jaxfused.skip_nonfinite(stochastic_rounding(SGD))),
         stochastic_rounding(master_weights(SGD)),
-        optax.chain(master_weights(optax.scale_by_adam()), optax.scale(-0.1)),
-        optax.named_chain(("a", stochastic_rounding(SGD)), ("b", optax.scale(2))),
-        optax.chain(jaxfused.skip_nonfinite(master_weights(SGD)), optax.ema(0.9)),
-        optax.chain(optax.partition({0: master_weights(SGD)}, {"w": 0}), optax.scale(2)),
-        optax.named_chain(("a", optax.masked(stochastic_rounding(SGD), True)), ("b", SGD)),
-        optax.chain(master_weights(SGD), optax.masked(SGD, True)),
     ],
 )
 def test_a_wrong_order_is_refused(tx):
-    with pytest.raises(ValueError, match=r"The order is|Put the whole chain inside"):
+    with pytest.raises(ValueError, match="The order is"):
         first_update(tx)
+
+
+def test_the_parts_of_a_partition_get_different_noise(backend):
+    parts = {name: stochastic_rounding(jaxfused.sgd(1.0)) for name in "ab"}
+    params = {name: [jnp.ones((64, 64), "bfloat16")] * 2 for name in "ab"}
+    tx = jaxfused.fuse(
+        optax.partition(parts, {"a": "a", "b": "b"}), implementation=backend.implementation
+    )
+    new, _ = backend.train(tx, params, [optax.tree.scale(-(2.0**-8), params)])  # Half a place.
+    for x, y in itertools.combinations(jax.tree.leaves(new), 2):
+        assert np.mean(x == y) == pytest.approx(0.5, abs=0.05)
 
 
 def test_a_later_link_for_other_leaves_is_allowed():

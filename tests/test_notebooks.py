@@ -12,7 +12,7 @@ import pytest
 
 import jaxfused
 from tests.support import references as ref
-from tests.support.backends import optax_step
+from tests.support.backends import Backend, optax_step
 from tests.support.pages import ROOT
 
 FOLDER = ROOT / "notebooks"
@@ -178,7 +178,8 @@ def test_an_optimizer_that_is_built_again_is_neither_stale_nor_kept(kernels, jit
         tx = jaxfused.fuse(optax.stateless(rule), implementation="pallas")
         args = jax.tree.map(jnp.copy, params), tx.init(params), grads
         if jit:
-            new, _ = kernels.run(optax_step(tx), *args, donate=(0, 1), launches=1)
+            backend = Backend(kernels.name)  # It keeps the function that it compiled last.
+            new, _ = backend.run(optax_step(tx), *args, donate=(0, 1), launches=1)
             assert all(x.is_deleted() for x in args[0].values())
         else:
             new, _ = jaxfused.step(tx, *args[::-1])

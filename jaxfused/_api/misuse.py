@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import heapq
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
@@ -16,8 +16,16 @@ _RENAMES = {
     *("reshard", "sharding_constraint", "squeeze", "stop_gradient", "transpose"),
     *("jaxfused_missed", "jaxfused_watched"),
 }
-# These hand on the numbers of any input.
-_CHOICES = {"all_gather", "concatenate", "cond", "scan", "select_n", "shard_map", "stack", "while"}
+# These hand on numbers of any input.
+_CHOICES = {
+    *("all_gather", "concatenate", "dynamic_update_slice", "pad", "scatter", "select_n", "slice"),
+    *("split", "stack", "cond", "scan", "shard_map", "while"),
+}
+# What a later link changes updates with. After any other operation, nothing is known.
+_ARITHMETIC = {
+    *("abs", "add", "clamp", "div", "integer_pow", "max", "min", "mul", "neg", "pow", "rsqrt"),
+    *("sign", "sqrt", "square", "sub", "tanh"),
+}
 
 
 def _source(variable: Variable) -> Variable:
@@ -31,8 +39,25 @@ def _size(variable: Variable) -> int:
     return math.prod(n for n in getattr(variable.aval, "shape", ()) if isinstance(n, int))
 
 
+def _is_bool(variable: Variable) -> bool:
+    return getattr(variable.aval, "dtype", None) == np.dtype(bool)
+
+
+def _is_complement(variable: Variable) -> bool:
+    """Whether a value is `1 - flag`."""
+    made = _source(variable).made_by
+    if not made or made.name != "sub":
+        return False
+    return np.array_equal(_source(made.inputs[0]).literal, 1) and _is_flag(made.inputs[1])
+
+
 def _is_flag(variable: Variable) -> bool:
-    return getattr(_source(variable).aval, "dtype", None) == np.dtype(bool)
+    """Whether a value is known to be 0 or 1."""
+    source = _source(variable)
+    if source.made_by and source.made_by.name == "select_n":
+        return all(map(_is_flag, source.made_by.inputs[1:]))
+    is_literal = any(np.array_equal(source.literal, x) for x in (0, 1))
+    return is_literal or _is_bool(source) or _is_complement(source)
 
 
 class _Use(enum.IntEnum):
@@ -48,14 +73,12 @@ def _use_after(operation: Operation, uses: Mapping[Variable, _Use]) -> _Use:
     return _Use.SHIFTED if name == "add" and use is _Use.EXACT else _Use.CHANGED
 
 
-def _ends(update: Variable, param: Variable) -> tuple[set[_Use], set[_Use]]:
-    """What has become of an update where it is added to its parameter, and where it is returned."""
+def _ends(update: Variable, param: Variable) -> set[_Use]:
+    """What has become of an update where it is added to its parameter, or else where it ends."""
     uses, applied, todo = dict[Variable, _Use](), set[_Use](), list[tuple[int, Operation]]()
 
     def reach(variable: Variable, use: _Use) -> None:
-        if use is _Use.SHIFTED and variable.aval.dtype == param.aval.dtype:
-            applied.add(_Use.EXACT)
-        elif variable not in uses and _size(variable) >= _size(update) and not _is_flag(variable):
+        if variable not in uses and _size(variable) >= _size(update) and not _is_bool(variable):
             uses[variable] = use
             for user in variable.users:
                 heapq.heappush(todo, (user.number, user))
@@ -65,10 +88,14 @@ def _ends(update: Variable, param: Variable) -> tuple[set[_Use], set[_Use]]:
         _, operation = heapq.heappop(todo)
         if operation.name == "add" and _source(param) in map(_source, operation.inputs):
             applied.update(uses[x] for x in operation.inputs if x in uses)
-        else:
+        elif operation.name in _RENAMES | _CHOICES | _ARITHMETIC:
             for result in operation.outputs:
                 reach(result, _use_after(operation, uses))
-    return applied, {use for variable, use in uses.items() if variable.is_kept}
+    if applied:
+        return applied
+    if any(use is _Use.SHIFTED and x.aval.dtype == param.aval.dtype for x, use in uses.items()):
+        return {_Use.EXACT}  # It went into a parameter that the step had worked on.
+    return {use for variable, use in uses.items() if variable.is_kept}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +106,12 @@ class AppliedAsItIs:
     path: str
 
     def __call__(self, mark: Operation) -> None:
-        applied, returned = _ends(mark.outputs[0], mark.inputs[1])
-        if (ends := applied or returned) and _Use.EXACT not in ends:
+        if (ends := _ends(mark.outputs[0], mark.inputs[1])) and _Use.EXACT not in ends:
             raise ValueError(
                 f"The update of `params{self.path}` is changed after `{self.wrapper}`, by a later "
                 "link of a chain or by hand, but it is already rounded for the parameter. Put the "
-                f"whole chain inside: `{self.wrapper}(optax.chain(...))`."
+                f"whole chain inside: `{self.wrapper}(optax.chain(...))`. To freeze some elements, "
+                "use `jnp.where(mask, update, 0)`."
             )
 
 
@@ -92,32 +119,36 @@ def _is_computed(variable: Variable) -> bool:
     return _source(variable).made_by is not None
 
 
-def _is_cleared_by_a_product(total: Variable) -> bool:
-    """Whether a value is multiplied by `1 - flag`."""
-    factors = (
-        _source(x).made_by for user in total.users if user.name == "mul" for x in user.inputs
-    )
-    return any(made and made.name == "sub" and _is_flag(made.inputs[1]) for made in factors)
+def _history(variable: Variable) -> Iterator[Operation]:
+    """The work that led to an array without changing its size, and to the flags that it used."""
+    todo, seen = [variable], {variable}
+    while todo:
+        if made := todo.pop().made_by:
+            yield made
+            fresh = {x for x in made.inputs if _size(x) == _size(variable) or _is_bool(x)} - seen
+            seen |= fresh
+            todo += fresh
+
+
+def _keeps_bad_gradients(total: Variable) -> bool:
+    """Whether a sum is cleared by a product with zero, and nothing has checked its terms."""
+    products = (user for user in total.users if user.name == "mul")
+    if not any(_is_complement(factor) for product in products for factor in product.inputs):
+        return False
+    return not any(x.name in ("is_finite", "jaxfused_watched") for x in _history(total))
 
 
 def not_accumulated(mark: Operation) -> None:
-    """For a gradient that the guard judges: it must not come from a sum that zero times clears."""
+    """For a gradient that the guard judges."""
     if any(eqn.primitive.name == "cond" and _is_computed(x[0]) for eqn, x in mark.around):
         return  # As with `should_skip_update_fn`, which may keep bad gradients out of the sum.
-    todo, seen = [mark.inputs[0]], set()
-    while todo:
-        variable = todo.pop()
-        made = variable.made_by
-        if variable in seen or not made or made.around != mark.around:
-            continue
-        seen.add(variable)
-        if made.name == "add" and _is_cleared_by_a_product(variable):
-            raise ValueError(
-                "`skip_nonfinite` is inside `optax.MultiSteps`, whose sum keeps a bad gradient "
-                "for good, so that every later step would be skipped. Put the guard outside: "
-                "`skip_nonfinite(optax.MultiSteps(...))`."
-            )
-        todo += (x for x in made.inputs if _size(x) == _size(variable))
+    sums = (x.outputs[0] for x in _history(mark.inputs[0]) if x.name == "add")
+    if any(map(_keeps_bad_gradients, sums)):
+        raise ValueError(
+            "`skip_nonfinite` gets a sum of gradients that a product with zero clears, as in "
+            "`optax.MultiSteps`. A bad gradient would stay in it, and every later step be skipped. "
+            "Put the guard outside: `skip_nonfinite(optax.MultiSteps(...))`."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

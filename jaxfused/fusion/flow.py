@@ -16,6 +16,7 @@ class Variable:
     aval: Any
     made_by: "Operation | None" = None
     users: list["Operation"] = dataclasses.field(default_factory=list)  # Dead code is none.
+    literal: Any = None
     is_kept: bool = False  # Whether the program, or a loop's body, returns it.
 
 
@@ -48,7 +49,7 @@ def _walk(jaxpr: Any, args: Sequence[Variable], around: Any, found: list[Operati
 
     def read(atom: Any) -> Variable:
         if isinstance(atom, core.Literal):
-            return Variable(atom.aval)
+            return Variable(atom.aval, literal=atom.val)
         return env.get(atom) or env.setdefault(atom, Variable(atom.aval))
 
     def add(eqn: Any, inputs: Sequence[Variable], results: Sequence[Any]) -> None:

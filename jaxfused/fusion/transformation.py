@@ -1,8 +1,9 @@
 """`step` and `fuse`: "update, then apply" as one fused function, also behind optax's interface."""
 
+import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -48,6 +49,15 @@ def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
         return tx.update(updates, state, params, **fewest)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+@contextlib.contextmanager
+def _as_inner() -> Iterator[None]:
+    token = _is_inner.set(True)
+    try:
+        yield
+    finally:
+        _is_inner.reset(token)
 
 
 def _as_param(x: Any, param: Any) -> Any:
@@ -165,7 +175,8 @@ def fit_for_conditionals(
         updates, state = tx.update(updates, state, params, **extra_args)
 
         def like_gradient(path: KeyPath, update: Any) -> Any:
-            if not _trees.is_array(grad := grads[path]) or grad.dtype == update.dtype:
+            grad = tracers.as_it_came(grads[path])  # An earlier link may have widened it.
+            if not _trees.is_array(grad) or grad.dtype == update.dtype:
                 return update
             if grad.dtype == jnp.float16 and any(map(jnp.ndim, jax.tree.leaves(state))):
                 raise TypeError(
@@ -191,11 +202,8 @@ def _fuse(
         look_ahead = params is not None and jaxprs.is_staging() and tracers.work()
 
         def update_and_sum(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, ...]:
-            token = _is_inner.set(True)
-            try:
+            with _as_inner():
                 updates, state = inner.update(grads, state, params, **extra_args)
-            finally:
-                _is_inner.reset(token)
             leaves, sums = _trees.by_path(params), _sums(params, updates) if look_ahead else None
             updates = jax.tree.map_with_path(lambda at, x: _as_param(x, leaves.get(at)), updates)
             return updates, sums, state

@@ -94,6 +94,19 @@ def is_in_optax_conditional() -> bool:
     return source == optax.apply_if_finite.__code__.co_filename
 
 
+def as_it_came(x: Any) -> Any:
+    """What an array was when it entered the jaxpr being traced, going back by first operands."""
+    trace = core.find_top_trace(())
+    while (made := origin(x)) and x._trace is trace and len(made[0].outvars) == 1:
+        earlier = [
+            y for y in made[1] if _is_jit_tracer(y) and y.shape == x.shape and y.dtype != bool
+        ]
+        if not earlier:
+            break
+        x = earlier[0]
+    return x
+
+
 def _self_check() -> bool:
     results = []
 

@@ -155,6 +155,11 @@ def _packed(full: Any, encoded: list[tuple[Any, Any]], noise_step: jax.Array) ->
     return CompactState(noise_step, scales, _with_moments(full, stored))
 
 
+def _name(largest: int | None) -> str:
+    """Of a format. Saved states depend on it."""
+    return f"int8_in_groups_of_{largest}" if largest else "bfloat16"
+
+
 def _stored(state: CompactState) -> list[tuple[Any, Any]]:
     """Each tree of moments with its scales."""
     pairs = list(zip((x.tree for x in _moments(state.inner_state)), state.scales, strict=True))
@@ -162,9 +167,13 @@ def _stored(state: CompactState) -> list[tuple[Any, Any]]:
         scaled = _trees.by_path(scales)
         for path, x in _trees.by_path(stored).items():
             if path in scaled:
-                formats.check_format(state, "int8")
+                group = x.shape[-1] // scaled[path].shape[-1]
+                sizes = (
+                    n for n in minifloats.GROUP_SIZES if minifloats.group_of(x.shape, n) == group
+                )
+                formats.check_format(state, _name(group), *map(_name, sizes))
             elif getattr(x, "dtype", None) == jnp.bfloat16 and _takes_codes(x, 4):
-                formats.check_format(state, "bfloat16")
+                formats.check_format(state, _name(None))
     return pairs
 
 
@@ -220,8 +229,7 @@ def compact(
                 f"{', '.join(_MOMENTS)}."
             )
         encoded = [_encoded(x, _first_layouts(x.tree, x.signed, largest), None, {}) for x in found]
-        name = f"int8_in_groups_of_{largest}" if largest else "bfloat16"
-        return formats.named(_packed(full, encoded, formats.first_step()), name)
+        return formats.named(_packed(full, encoded, formats.first_step()), _name(largest))
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         formats.check_state(state, CompactState)

@@ -45,7 +45,7 @@ def _named_class(base: Any, name: str) -> Any:
     members = {
         "__slots__": (),
         "__module__": __name__,
-        "__reduce__": lambda state: (named, (base(*state), name)),
+        "__qualname__": f"{base.__name__}_{name}",
         "format": name,
         key: base.noise_step,
     }
@@ -58,6 +58,15 @@ def _named_class(base: Any, name: str) -> Any:
         lambda state: (tuple(state), None),
     )
     return subclass
+
+
+def __getattr__(qualified: str) -> type:
+    """Pickle finds a class with the name of a format here."""
+    base_name, _, name = qualified.partition("_")
+    for base in NAMES:
+        if name and base.__name__ == base_name:
+            return _named_class(base, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {qualified!r}")
 
 
 def named(state: Any, name: str) -> Any:
@@ -74,9 +83,9 @@ def base_of(state: Any) -> type:
     return next(base for base in NAMES if isinstance(state, base))
 
 
-def check_format(state: Any, found: str) -> None:
-    """Raises if a state's arrays are in another format than it names."""
-    if not (name := getattr(state, "format", found)).startswith(found):
+def check_format(state: Any, found: str, *also: str) -> None:
+    """Raises if a state's arrays are in another format than it names. They may fit several."""
+    if (name := getattr(state, "format", found)) not in (found, *also):
         raise ValueError(
             f"`state` of `{NAMES[base_of(state)]}` holds arrays in the format {found}, but was "
             f"restored into a template for {name}. Restore it with the settings that saved it, "

@@ -6,6 +6,7 @@ gradients, it would put a leaf in another group than its user meant, and could t
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -35,17 +36,21 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def _choices(init: Callable[[Any], Any], params: Any) -> tuple[Any, list[Any]]:
-    """The paths in the state, and the labels, which show the groups that have no state."""
-    (arrays, skeleton), seen = _trees.split(params), list[Any]()
+def _choices(init: Callable[[Any], Any], params: Any) -> set[tuple[Any, Any]]:
+    """The paths in the state, and each leaf's labels, which show the groups that have no state."""
+    (arrays, skeleton), seen = _trees.split(params), set[tuple[Any, Any]]()
 
-    def paths(arrays: list[Any]) -> None:
-        seen.append(list(_trees.by_path(init(skeleton.fill(arrays)))))
-        with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-            init(skeleton.fill([_Box(x, seen.append) for x in arrays]))  # Not all take boxes.
+    def note(where: Any, what: Any) -> None:
+        seen.add((where, what))
 
-    jax.eval_shape(paths, arrays)
-    return seen[0], seen[1:]
+    def record(arrays: list[Any]) -> None:
+        # An `init` may fail in any way without values, or on boxes. What came before counts.
+        with contextlib.suppress(Exception):
+            note("state", tuple(_trees.by_path(init(skeleton.fill(arrays)))))
+            init(skeleton.fill([_Box(x, functools.partial(note, i)) for i, x in enumerate(arrays)]))
+
+    jax.eval_shape(record, arrays)
+    return seen
 
 
 def check_blind_to(

@@ -20,10 +20,10 @@ from jaxfused.transforms.noise import bits_of, from_bits, shifted
 GROUP_SIZES = (32, 16, 8, 4)
 _DROPPED, _MANTISSA = 20, 23  # Bits of a float32.
 _SIGN, _BIAS = np.uint32(0x80000000), 127
-# In powers of two. Adam's gradient may be 2,000 times its group's usual largest before it is cut.
-_GROWTH = 12
-_FIRST_GROWTH = 22  # The same in the first step.
-_ROOM_BELOW = 5  # What is left under a group's smallest second moment, where that sets the limit.
+# In powers of two. Adam's gradient may be 500 times its group's usual largest before it is cut.
+_GROWTH = 8
+_FIRST_GROWTH = 22  # A first gradient may be 2,000 times the next largest.
+_ROOM_BELOW = 16  # What is left under a group's smallest second moment, where that sets the limit.
 
 
 def group_of(shape: tuple[int, ...], largest: int) -> int | None:

@@ -1,5 +1,7 @@
 """The storage formats in Flax and Equinox, and through checkpoints."""
 
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -117,15 +119,12 @@ NAMED = {
     "groups_of_32": jaxfused.compact(ADAM),
     "groups_of_8": jaxfused.compact(ADAM, group_size=8),
 }
-PAIRS = [("32_bits", "24_bits"), ("int8", "bfloat16")]
+PAIRS = [("32_bits", "24_bits"), ("int8", "bfloat16"), ("groups_of_32", "groups_of_8")]
 PAIRS += [pair[::-1] for pair in PAIRS]
 
 
-@pytest.mark.parametrize(
-    ("restore", "names"),
-    [(with_orbax, ("groups_of_32", "groups_of_8"))]
-    + [(restore, pair) for restore in (with_orbax, with_flax) for pair in PAIRS],
-)
+@pytest.mark.parametrize("restore", [with_orbax, with_flax])
+@pytest.mark.parametrize("names", PAIRS, ids=str)
 def test_a_checkpoint_in_another_formats_template_names_both(restore, names, tmp_path):
     params, (saver, loader) = jnp.ones((64, 64), "bfloat16"), map(NAMED.get, names)
     if restore is with_flax:  # It keeps the saved arrays, so the error comes at their first use.
@@ -137,6 +136,13 @@ def test_a_checkpoint_in_another_formats_template_names_both(restore, names, tmp
         state = restore(tmp_path, saver.init(params), loader.init(params))
         loader.update(params, state, params)
     assert all(name in str(caught.value) for name in names)
+
+
+@pytest.mark.parametrize("name", ["24_bits", "int8"])
+def test_a_state_and_its_structure_can_be_pickled(name):
+    state = NAMED[name].init(jnp.ones(2, "bfloat16"))
+    copy, structure = pickle.loads(pickle.dumps((state, jax.tree.structure(state))))
+    assert jax.tree.structure(copy) == structure == jax.tree.structure(state)
 
 
 def test_an_nnx_optimizer_names_its_format_and_upgrades(tmp_path):

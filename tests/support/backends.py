@@ -93,7 +93,7 @@ def _type_of(x):
     if not isinstance(x, jax.Array):
         return x
     where = x.sharding if x.committed else None
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type, sharding=where)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type, sharding=where)
 
 
 def optax_step(tx):

@@ -178,7 +178,15 @@ def test_a_spike_leaves_its_neighbours_their_speed(backend, make):
     tx = compact(make(jaxfused), implementation=backend.implementation)
     got, expected = moved(backend, tx, grads, 300), moved(None, make(optax), grads, 300)
     np.testing.assert_allclose(got[:, 1:32].mean(1), expected[:, 1], rtol=0.15)
-    assert (abs(got[:, 0]) < abs(expected[:, 0]) + 0.2 * abs(expected[:, 1]) + 0.1).all()
+    assert (abs(got[:, 0]) < 1.2 * abs(expected[:, :2]).max(1)).all()  # The moments agree.
+
+
+def test_three_spikes_in_a_row_leave_the_neighbours_their_speed():
+    def grads(i):
+        return jnp.full((64, 64), 1e-3).at[:, 0].set(jnp.where(abs(i - 21) <= 1, 1e4, 1e-3))
+
+    got = moved(None, compact(jaxfused.adam(1e-3)), grads, 300)
+    assert got[:, 1:32].mean() == pytest.approx(-0.3, rel=0.15)
 
 
 def test_a_group_that_rises_as_a_whole_is_not_held_back(backend):

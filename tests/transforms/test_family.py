@@ -86,7 +86,7 @@ def test_other_dtypes_follow_optax_in_float64(kernels, variant, dtype):
         assert ref.types(got) == ref.types((params, tx.init(params)))
     assert not kernels.not_fused
     stored = {x.dtype.name for x in jax.tree.leaves(got[1])} - {"int32"}
-    widened = dtype == "float16" or variant.startswith("adagrad")
+    widened = dtype == "float16" or (variant, dtype) == ("adagrad", "bfloat16")
     assert stored <= {"float32" if widened else dtype}
     with jax.enable_x64():
         wide = optax.tree.cast((params, gradients), "float64")

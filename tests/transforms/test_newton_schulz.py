@@ -205,12 +205,12 @@ def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, batch
     ref.assert_close(jax.jit(run)(grads), jax.tree.map(ref.numpy_newton_schulz, grads))
 
 
-def test_a_batch_waits_for_the_one_before_it():
+def test_a_batch_waits_for_the_one_before_it(monkeypatch):
     """Otherwise XLA may hold the temporaries of all at once."""
     traced = jax.make_jaxpr(orthogonalized(ns_steps=1))(ref.draw([(4, 5), (6, 7), (8, 9)]))
-    (call,) = filter(graph.is_apart, jaxprs.equations(traced))
+    monkeypatch.setattr(graph, "is_apart", lambda _: False)
     behind = collections.defaultdict(set)  # The sides of the products that a value depends on.
-    for node in graph.build(call.params["jaxpr"], {}).nodes:
+    for node in graph.build(traced, {}).nodes:
         sides = set().union(*map(behind.__getitem__, node.inputs))
         if node.name == "dot_general":
             side = node.outputs[0].aval.shape[1]

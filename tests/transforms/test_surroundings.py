@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 BRAIN = {"w": jnp.ones(4, "bfloat16")}
 SGD = optax.sgd(0.25, 0.9)
 MASTER = master_weights(SGD)
+NARROW = optax.stateless(lambda updates, _: optax.tree.cast(updates, "bfloat16"))
 CHANGED = r"update of `params\['w'\]` is changed after `\w+`.*whole chain inside"
 
 
@@ -89,6 +90,36 @@ def test_rounded_updates_may_be_logged_selected_and_returned(emulated):
         assert step(BRAIN, MASTER.init(BRAIN), BRAIN)[0]["w"].tolist() == [0.75] * 4
 
 
+def test_a_link_after_a_cast_is_refused():
+    tx = optax.chain(MASTER, NARROW, optax.add_decayed_weights(0.1))
+    with pytest.raises(ValueError, match=CHANGED):
+        ref.with_optax(tx, BRAIN, [BRAIN])
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda u, ok: u * True * 1.0,
+        lambda u, ok: u * (1 - ~ok),
+        lambda u, ok: u * jnp.where(ok, 1.0, 0.0),
+        lambda u, ok: u.at[0].set(0),
+        lambda u, ok: jax.vmap(lambda x: lax.pmean(x, "i"), axis_name="i")(jnp.stack([u, u]))[0],
+    ],
+)
+def test_rounded_updates_may_be_kept_or_zeroed(keep):
+    @jax.jit
+    def step(params, ok):
+        updates, _ = MASTER.update(params, MASTER.init(params), params)
+        return optax.apply_updates(params, keep(updates, ok))
+
+    assert step(BRAIN["w"], True)[1] == 0.75
+
+
+def test_the_norm_of_a_rounded_scalar_may_be_all_that_is_used():
+    one = jnp.ones((), "bfloat16")
+    assert jax.jit(lambda x: optax.tree.norm(MASTER.update(x, MASTER.init(x), x)[0]))(one) == 0.25
+
+
 def test_a_step_inside_an_unrelated_chain_is_allowed():
     def inner_loop(updates, _):
         return {"w": first_step(MASTER)(BRAIN, BRAIN)[0]["w"].astype("float32") * updates["w"]}
@@ -119,12 +150,32 @@ def test_a_guard_inside_multisteps_is_refused(tx, wrap):
     "tx",
     [
         skip_nonfinite(optax.MultiSteps(jaxfused.sgd(0.125), 2)),
+        skip_nonfinite(optax.MultiSteps(GUARDED, 2)),
         optax.MultiSteps(GUARDED, 2, should_skip_update_fn=optax.skip_not_finite),
     ],
 )
 def test_accumulation_that_keeps_a_bad_gradient_out_recovers(tx):
     new, _ = ref.with_optax(tx, jnp.ones(4), [jnp.full(4, jnp.nan), *[jnp.ones(4)] * 4])
     assert new.tolist() == [0.75] * 4
+
+
+def test_a_sum_of_checked_gradients_may_be_cleared_by_a_product():
+    @jax.jit
+    def step(params, total, grads, emit):
+        total += jnp.where(jnp.isfinite(grads).all(), grads, 0)
+        return first_step(GUARDED)(params, total)[0], total * (1 - emit)
+
+    assert step(jnp.ones(2), jnp.ones(2), jnp.full(2, jnp.nan), True)[0].tolist() == [0.875] * 2
+
+
+def test_an_init_that_needs_values_or_bare_arrays_passes_the_check_of_labels():
+    def bare(params):
+        assert isinstance(params["w"], jax.Array)
+        return ()
+
+    for init in bare, lambda params: np.asarray(params["w"]).sum():
+        tx = skip_nonfinite(optax.GradientTransformation(init, optax.identity().update))
+        assert tx.init({"w": jnp.ones(2, "float16")}).skipped == 0
 
 
 def by_dtype(x):
@@ -160,6 +211,11 @@ def test_labels_and_masks_without_state_are_checked_and_others_pass():
     for mask in lambda x: x.ndim > 1, lambda x: jnp.issubdtype(x.dtype, jnp.floating):
         tx = skip_nonfinite(optax.adamw(0.5, mask=functools.partial(jax.tree.map, mask)))
         assert ref.with_optax(tx, params, [params])[0]["w"][0, 0] == 0.5
+
+
+def test_a_mask_by_shape_passes_inside_several_wrappers():
+    adamw = jaxfused.adamw(0.25, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree))
+    assert ref.with_optax(master_weights(compact(adamw)), BRAIN, [BRAIN])[0]["w"][0] == 0.75
 
 
 def test_a_scaled_bfloat16_leaf_that_is_frozen_by_its_dtype_stays_frozen():
@@ -211,6 +267,19 @@ def test_a_conditional_wrapper_that_would_lose_updates_names_the_guard(wrapper, 
     params, grads = (jnp.ones(4, dtype) for dtype in dtypes)
     with pytest.raises(TypeError, match="skip_nonfinite"):
         ref.with_optax(CONDITIONALS[wrapper](inner), params, [grads])
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        optax.stateless(lambda grads, _: optax.tree.cast(grads, "float32")),
+        optax.add_decayed_weights(optax.linear_schedule(0.1, 0.0, 5)),
+        optax.trace(0.5, accumulator_dtype="float32"),
+    ],
+)
+def test_a_conditional_wrapper_works_after_a_link_that_widens(first):
+    tx = optax.apply_if_finite(optax.chain(first, jaxfused.adam(0.25)), 3)
+    assert ref.with_optax(tx, BRAIN, [BRAIN])[0]["w"].tolist() == [0.75] * 4
 
 
 def test_a_decorated_update_gets_the_extra_arguments_that_it_takes():

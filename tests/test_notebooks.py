@@ -112,11 +112,13 @@ def test_the_flax_model_learns_as_with_optax(run_notebook, on_gpu):
     theirs, ours = notebook["theirs"], notebook["ours"]
     assert_repeats(ours.losses, theirs.losses)
     np.testing.assert_array_equal(notebook.curves(), [theirs.losses, ours.losses])
-    assert [launch.in_place for launch in ours.plan.launches] == [0, 3]
+    *norms, update = ours.plan.launches  # A large model's norm follows its gradients in parts.
+    assert ({launch.in_place for launch in norms}, update.in_place) == ({0}, 3)
     assert (ours.plan.bytes_per_parameter, ours.plan.not_fused) == (32, ())
-    assert ours.plan.launches[1].leaves == 6 * notebook["BLOCKS"] + 4
+    assert update.leaves == 6 * notebook["BLOCKS"] + 4
     assert not theirs.plan.launches
-    assert notebook.kernels("many_steps") == [0, 2 * on_gpu]  # Nothing compiles after the warm-up.
+    # Nothing compiles after the warm-up.
+    assert notebook.kernels("many_steps") == [0, len(ours.plan.launches) * on_gpu]
 
     assert_no_leak(notebook, "jaxfused.adamw(schedule)", "jaxfused.adamw(lambda n: -schedule(n))")
     assert notebook["ours"].losses[0] == pytest.approx(ours.losses[0], rel=5e-3)

@@ -171,6 +171,8 @@ def fit_for_conditionals(
     """`tx`, with updates in the gradients' dtypes inside `optax.apply_if_finite` and its kin."""
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if not tracers.is_in_optax_conditional():
+            return tx.update(updates, state, params, **extra_args)
         grads = _trees.by_path(updates)
         updates, state = tx.update(updates, state, params, **extra_args)
 
@@ -185,9 +187,7 @@ def fit_for_conditionals(
                 )
             return update.astype(grad.dtype) if jnp.issubdtype(grad.dtype, jnp.inexact) else update
 
-        if tracers.is_in_optax_conditional():
-            updates = jax.tree.map_with_path(like_gradient, updates)
-        return updates, state
+        return jax.tree.map_with_path(like_gradient, updates), state
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 

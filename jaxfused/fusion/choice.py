@@ -13,7 +13,6 @@ from jaxfused.fusion import (
     placement,
     plan,
     report,
-    shards,
     surroundings,
     traffic,
     watch,
@@ -73,7 +72,12 @@ def _may_write(eqn: Any) -> bool:
 
 
 def _would_keep_a_cond(chosen: plan.Plan) -> bool:
-    """Whether a plan's sums would be the only kernels in a branch. See `xla_sums`."""
+    """Whether a plan's reductions would be the only kernels in a branch of a `cond`.
+
+    XLA turns a `cond` into selects only if its branches hold no kernel and no barrier. Otherwise
+    all results of the branch go through memory, which makes `optax.apply_if_finite` around the clip
+    and AdamW 40% slower than with optax's own.
+    """
     if not chosen.launches or any(launch.stores for launch in chosen.launches):
         return False
     branch = surroundings.innermost_branch()
@@ -141,9 +145,6 @@ def lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, route: Route) -
         report.add_note(ctx, f"The kernels cost an extra pass, because {miss}", warning=False)
     if not forced and _would_keep_a_cond(chosen):
         report.add_note(ctx, routes.SUMS_IN_COND, warning=False)
-        # Our own all-reduce would keep the `cond` too. XLA adds its own after merging the branches.
-        if any(shards.count(x) > 1 for launch in chosen.launches for x in launch.shardings):
-            return plain()
-        return run(chosen.on_xla())
+        return plain()
     _report(ctx, chosen, route)
     return run(chosen)

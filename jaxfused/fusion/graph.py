@@ -44,7 +44,6 @@ class Value:
     node: "Node | None" = None
     constant: Any = None
     sharding: jax.sharding.NamedSharding | None = None  # As the kernels take it, on a mesh.
-    order: tuple[int, ...] | None = None  # See `axis_orders`.
     size: int = dataclasses.field(init=False)
     is_array: bool = dataclasses.field(init=False)
 

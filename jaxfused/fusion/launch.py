@@ -16,8 +16,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxfused.fusion import positions, report, shards, xla_sums
-from jaxfused.fusion.axis_orders import Order
+from jaxfused.fusion import positions, report, shards
 from jaxfused.fusion.graph import Value, is_apart
 from jaxfused.fusion.plan import Launch
 from jaxfused.internals import lowering, types
@@ -72,7 +71,6 @@ class _Call:
     sizes: tuple[int, ...]
     blocks: int
     shardings: tuple[Any, ...]
-    orders: tuple[Order | None, ...]
     executor: Executor
     aligned: Places
 
@@ -90,9 +88,8 @@ def _is_aligned(value: Value) -> bool:
 def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
     """See `pallas.spec.Executor`."""
     operands, tree = jax.tree.flatten((scalars, arrays))
-    executor = xla_sums.run if launch.on_xla else emulation.run if emulate else executors.launch
+    executor = emulation.run if emulate else executors.launch
     sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
-    orders = tuple(value.order for value in launch.arrays[0])
     aligned = frozenset(
         (i, leaf)
         for i, column in enumerate(launch.arrays)
@@ -100,7 +97,7 @@ def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> 
         if _is_aligned(value)
     )
     blocks = launch.first_blocks[-1]
-    call = _Call(launch.program, tree, sizes, blocks, shardings, orders, executor, aligned)
+    call = _Call(launch.program, tree, sizes, blocks, shardings, executor, aligned)
     results = iter(launch_p.bind(*operands, call=call))
     stored = [list(itertools.islice(results, len(sizes))) for _ in launch.program.stores]
     return stored, list(results)
@@ -129,13 +126,6 @@ class _Reductions(dict):
     """The results of the read-only launches that a module has so far."""
 
 
-def _turned(columns: Columns, orders: Sequence[Order | None]) -> Columns:
-    return [
-        [x.transpose(order) if order else x for x, order in zip(column, orders, strict=True)]
-        for column in columns
-    ]
-
-
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
     program, executor = call.program, call.executor
     if executor is executors.launch:
@@ -144,11 +134,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
 
     def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
         scalars, arrays = call.tree.unflatten(operands)
-        scalars = [*scalars, *more_scalars]
-        back = [order and tuple(map(order.index, range(len(order)))) for order in call.orders]
         with types.unchecked():
-            stored, partials = executor(program, scalars, _turned(arrays, call.orders))
-            return jax.tree.leaves((_turned(stored, back), partials))
+            return jax.tree.leaves(executor(program, [*scalars, *more_scalars], arrays))
 
     def sharded(*operands: jax.Array) -> Sequence[jax.Array]:
         mesh, specs = call.shardings[0].mesh, [sharding.spec for sharding in call.shardings]
@@ -173,8 +160,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
     key = call, lowering.current_block(), args
     if key not in earlier:
         earlier[key] = mlir.lower_fun(local if call.shardings[0] is None else sharded)(ctx, *args)
-        if call.executor is not xla_sums.run:
-            report.add_launch(ctx, program, call.sizes)
+        report.add_launch(ctx, program, call.sizes)
     return earlier[key]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxfused._parts import even_parts
-from jaxfused.fusion import axis_orders, classify, cuts, jobs, shards, traffic
+from jaxfused.fusion import classify, cuts, jobs, shards, traffic
 from jaxfused.fusion.arrivals import Arrival
 from jaxfused.fusion.graph import Builder, Graph, Kind, Node, Value, build
 from jaxfused.fusion.jobs import Recipe
@@ -25,13 +25,12 @@ class Buffers:
     """What the surrounding program does with a function's buffers, by position.
 
     `free` lists the inputs that may be overwritten. `homes` maps an output to the input whose
-    buffer it has to end up in. `orders` says in which order of axes some inputs lie in memory, and
-    `arrivals` when each is made. A wrong entry costs a copy or memory, never a wrong value.
+    buffer it has to end up in. `arrivals` says when each input is made. A wrong entry costs a copy
+    or memory, never a wrong value.
     """
 
     free: frozenset[int]
     homes: Mapping[int, int]
-    orders: Mapping[int, axis_orders.Order] = dataclasses.field(default_factory=dict)
     arrivals: Sequence[Arrival] = ()
 
 
@@ -45,7 +44,6 @@ class Launch:
     arrays: list[list[Value]]
     stores: list[list[Value]]
     reductions: list[list[Node]]
-    on_xla: bool = False  # See `xla_sums`.
 
     @property
     def sizes(self) -> list[int]:
@@ -56,8 +54,6 @@ class Launch:
     @property
     def first_blocks(self) -> list[int]:
         """See `tiling.first_blocks`."""
-        if self.on_xla:
-            return list(range(len(self.sizes) + 1))
         return tiling.first_blocks(self.sizes, tiling.choose(self.program))
 
 
@@ -77,14 +73,6 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [launch for stage in self.stages for launch in stage.launches]
-
-    def on_xla(self) -> "Plan":
-        """The same plan with no kernel. Its launches must only read. See `xla_sums`."""
-        stages = [
-            Stage(stage.nodes, [dataclasses.replace(x, on_xla=True) for x in stage.launches])
-            for stage in self.stages
-        ]
-        return Plan(self.graph, stages)
 
 
 def _last_readers(
@@ -228,8 +216,6 @@ def make(
         traffic.avoid_extra_passes(graph)
     if placement is not None:
         shards.assign(graph, placement)
-    elif buffers.orders:
-        axis_orders.assign(graph, buffers.orders)
     classify.merge_reductions(graph)
     _copy_in_passing(graph, buffers.homes)
     free = [v for i, v in enumerate(graph.inputs) if i in buffers.free]
@@ -246,6 +232,6 @@ def make(
 
 
 def without_barriers(jaxpr: Any) -> Plan:
-    """A plan that leaves all to XLA, and only drops the barriers on scalars. See `xla_sums`."""
+    """A plan that leaves all to XLA, and only drops the barriers on scalars."""
     graph = build(jaxpr, {"optimization_barrier": REWRITES["optimization_barrier"]})
     return Plan(graph, [Stage(graph.nodes, [])])

@@ -39,7 +39,7 @@ class _Runs:
         leaves = list(zip(owners, axes, strict=True))
         starts = [i for i, leaf in enumerate(leaves) if i == 0 or leaf != leaves[i - 1]]
         firsts = launch.first_blocks
-        self.accumulator, self._on_xla = accumulator, launch.on_xla
+        self.accumulator = accumulator
         self.owners, self.axes = zip(*(leaves[i] for i in starts), strict=True)
         self._edges = np.array([[firsts[i]] for i in (*starts, -1)], np.int32)
 
@@ -47,9 +47,8 @@ class _Runs:
         """This device's `totals[row, run]`."""
         blocks, edges = partials[:, None], self._edges
         if len(self.owners) > 1:
-            if not self._on_xla:
-                # XLA would merge the folds that share a mask, and so tie their launches together.
-                blocks, edges = lax.optimization_barrier((blocks, edges))
+            # XLA would merge the folds that share a mask, and so tie their launches together.
+            blocks, edges = lax.optimization_barrier((blocks, edges))
             # With a mask, since a scatter-add on a GPU adds in whatever order its threads arrive.
             block = jnp.arange(partials.shape[1], dtype=jnp.int32)[None]
             inside = (block >= edges[:-1]) & (block < edges[1:])

@@ -8,7 +8,7 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxfused.fusion import arrivals, axis_orders
+from jaxfused.fusion import arrivals
 from jaxfused.fusion.plan import Buffers
 from jaxfused.internals import lowering
 
@@ -99,20 +99,6 @@ def _of_callee(eqn: Any, jaxpr: Any, outer: Buffers) -> Buffers:
     return Buffers(frozenset(i - skipped for i in outer.free), homes)
 
 
-def _orders(levels: Sequence[tuple[Any, Any]]) -> dict[int, axis_orders.Order]:
-    """Of the operands that a convolution made, if the equation is in a long loop."""
-    lengths = [eqn.params["length"] for _, eqn in levels if eqn.primitive.name == "scan"]
-    if not lengths or lengths[-1] < axis_orders.FEWEST_STEPS:
-        return {}
-    made: dict[int, axis_orders.Order] = {}
-    for depth, (jaxpr, _) in enumerate(levels):
-        if depth and (caller := levels[depth - 1][1]).primitive.name == "jit":
-            passed = zip(caller.invars, jaxpr.invars, strict=False)
-            made |= {id(its): made[id(ours)] for ours, its in passed if id(ours) in made}
-        made |= {id(e.outvars[0]): order for e in jaxpr.eqns if (order := axis_orders.of_result(e))}
-    return {i: made[id(v)] for i, v in enumerate(levels[-1][1].invars) if id(v) in made}
-
-
 def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
     """Which operands of the equation are dead after it, and where its results must end up.
 
@@ -127,7 +113,7 @@ def buffers(ctx: mlir.LoweringRuleContext) -> Buffers:
                 found = _of_callee(levels[depth - 1][1], jaxpr, found)
             found = _of_equation(jaxpr, eqn, found)
         if levels[-1][1].primitive is ctx.primitive:
-            return Buffers(found.free, found.homes, _orders(levels), arrivals.of_operands(ctx))
+            return Buffers(found.free, found.homes, arrivals.of_operands(ctx))
     except lowering.UNKNOWN_JAX:
         pass  # XLA keeps the guess below right, by copying.
     return Buffers(frozenset(range(len(ctx.avals_in))), {})

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +31,9 @@ def _index(shape: tuple[int, ...]) -> jax.Array:
     return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
 
 
-def evaluate(
-    program: Program, scalars: Scalars, arrays: Columns
-) -> Iterator[tuple[list[jax.Array], list[jax.Array]]]:
-    """For each whole leaf, what the program stores and what it reduces."""
-    tables = pack(program, scalars)
+def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
+    """See `spec.Executor`."""
+    block, tables, stored, partials = tiling.choose(program).block, pack(program, scalars), [], []
     for leaf, operands in enumerate(zip(*arrays, strict=True)):
         spans = (program.span(i) for i in range(len(operands)))
         tiles = [repeat(x, n) if n > 1 else x for x, n in zip(operands, spans, strict=True)]
@@ -51,14 +48,7 @@ def evaluate(
         }
         values, terms = ops.evaluate(program, tiles, uniform, overrides)
         spans = (program.span(store.register) for store in program.stores)
-        yield [x[..., ::n] for x, n in zip(values, spans, strict=True)], terms
-
-
-def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
-    """See `spec.Executor`."""
-    block, stored, partials = tiling.choose(program).block, [], []
-    for values, terms in evaluate(program, scalars, arrays):
-        stored.append(values)
+        stored.append([x[..., ::n] for x, n in zip(values, spans, strict=True)])
         partials.append(list(map(_by_block, terms, program.accumulators, itertools.repeat(block))))
     totals = [jnp.concatenate(row) for row in zip(*partials, strict=True)]
     return (

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxfused
-from jaxfused.pallas import cards
+from jaxfused.pallas import devices
 
 gc.set_threshold(200_000)  # Tracing makes so many objects that collecting took a tenth of the time.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -23,9 +23,9 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def _device(request):
     """A test marked `gpu` runs on the GPU, and every other on the CPU."""
     on_gpu = request.node.get_closest_marker("gpu")
-    if on_gpu and not cards.gpus():
+    if on_gpu and not devices.gpus():
         pytest.skip("needs an NVIDIA GPU")
-    with jax.default_device(cards.gpus()[0] if on_gpu else jax.devices("cpu")[0]):
+    with jax.default_device(devices.gpus()[0] if on_gpu else jax.devices("cpu")[0]):
         yield
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 import jaxfused
-from jaxfused.pallas import cards, probe
+from jaxfused.pallas import devices, probe
 
 _PACKAGES = "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "optax"
 
@@ -47,12 +47,12 @@ def _lines() -> Iterator[str]:
         yield f"The kernels do not run here, since JAX cannot start: {reason}."
         return
     yield "Devices: " + ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    if failure := probe.failure() if cards.gpus() else _why_no_gpu(versions):
+    if failure := probe.failure() if devices.gpus() else _why_no_gpu(versions):
         yield f"The kernels do not run here: {failure}."
         yield "Steps run on plain XLA, with the same results and at about optax's speed."
         return
     yield "The kernels run here: a probe launch gave the right answer."
-    failure = probe.product_failure() if cards.is_hopper() else "they need an H100 or H200"
+    failure = probe.product_failure() if devices.is_hopper() else "they need an H100 or H200"
     if failure:
         yield f"Muon's products stay on plain XLA: {failure}."
     else:

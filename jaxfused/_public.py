@@ -13,8 +13,8 @@ from jaxfused._api.memory import (
 )
 from jaxfused._api.muon import muon
 from jaxfused._api.other_optimizers import adagrad, lion, rmsprop, set_to_zero, sgd
+from jaxfused._explain import explain
 from jaxfused._warnings import NotFusedWarning
-from jaxfused.fusion.explanation import explain
-from jaxfused.fusion.function import fuse_fn
-from jaxfused.fusion.transformation import fuse, step
+from jaxfused.fusion.tracing.function import fuse_fn
+from jaxfused.fusion.tracing.transformation import fuse, step
 from jaxfused.transforms.guard import DynamicScale

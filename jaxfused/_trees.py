@@ -1,8 +1,8 @@
 """Takes the arrays out of pytrees, pairs leaves by path, and words the errors of a mismatch."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -96,3 +96,13 @@ def check_paths(grads: Any, other: Any, name: str) -> None:
             raise ValueError(
                 f"`{name}{keystr(path)}` has no gradient. Pass None for a leaf that has none."
             )
+
+
+T = TypeVar("T")
+
+
+def even_parts(items: list[T], most: int) -> Iterator[list[T]]:
+    """As few parts as hold the items, in order, with at most `most` in each."""
+    count = -(-len(items) // most)
+    for i in range(count):
+        yield items[i * len(items) // count : (i + 1) * len(items) // count]

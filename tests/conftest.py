@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from jaxfused.fusion.route import emulate_kernels
-from jaxfused.pallas import cards, symmetric
+from jaxfused.pallas import devices, symmetric
 from tests.support.backends import Backend
 
 hypothesis.settings.register_profile(
@@ -60,6 +60,6 @@ def x64():
 @pytest.fixture
 def few_tiles(request, monkeypatch):
     """Lets small symmetric products take their kernel."""
-    if request.node.get_closest_marker("gpu") and not cards.is_hopper():
+    if request.node.get_closest_marker("gpu") and not devices.is_hopper():
         pytest.skip("needs a Hopper card")
     monkeypatch.setattr(symmetric, "_FEWEST_TILES", 1)

@@ -14,7 +14,7 @@ import pytest
 import jaxfused
 from jaxfused import __main__ as command
 from jaxfused import _public
-from jaxfused.pallas import cards, probe
+from jaxfused.pallas import devices, probe
 from tests.support.pages import ROOT
 
 SOURCES = {
@@ -113,7 +113,7 @@ def test_a_type_checker_sees_the_signatures(tmp_path):
 def test_the_command_says_why_there_is_no_gpu(
     monkeypatch, capsys, platforms, visible, driver, packages, reason
 ):
-    monkeypatch.setattr(cards, "gpus", list)
+    monkeypatch.setattr(devices, "gpus", list)
     monkeypatch.setattr(type(jax.config), "values", {"jax_platforms": platforms})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(command.shutil, "which", lambda _: driver)
@@ -127,12 +127,12 @@ def test_the_command_says_why_there_is_no_gpu(
 
 
 def test_the_command_reports_versions_devices_and_a_failed_probe(monkeypatch, capsys):
-    monkeypatch.setattr(cards, "gpus", jax.devices)
+    monkeypatch.setattr(devices, "gpus", jax.devices)
     monkeypatch.setattr(probe, "failure", lambda: "a probe launch gave a wrong result")
     command.main([])
-    versions, devices, verdict, _ = capsys.readouterr().out.splitlines()
+    versions, found, verdict, _ = capsys.readouterr().out.splitlines()
     assert f"jaxfused {jaxfused.__version__}" in versions and f"jax {jax.__version__}" in versions
-    assert devices == f"Devices: {jax.local_device_count()} x {jax.devices()[0].device_kind}"
+    assert found == f"Devices: {jax.local_device_count()} x {jax.devices()[0].device_kind}"
     assert verdict == "The kernels do not run here: a probe launch gave a wrong result."
 
 
@@ -140,7 +140,7 @@ def test_the_command_reports_versions_devices_and_a_failed_probe(monkeypatch, ca
 def test_the_command_finds_the_kernels_working():
     output = subprocess.check_output([sys.executable, "-m", "jaxfused"], cwd=ROOT, text=True)
     assert "The kernels run here" in output
-    assert ("16 bits runs too" in output) == cards.is_hopper()
+    assert ("16 bits runs too" in output) == devices.is_hopper()
 
 
 def test_a_new_users_slips_get_their_cure(standard_promotion):

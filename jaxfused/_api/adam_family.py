@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion.route import Implementation
-from jaxfused.fusion.transformation import fuse_own
+from jaxfused.fusion.tracing.transformation import fuse_own
 from jaxfused.transforms import adam as adam_maths
 from jaxfused.transforms import adan as adan_maths
 from jaxfused.transforms import lamb as lamb_maths

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxfused._api import misuse
-from jaxfused.fusion.function import call
-from jaxfused.fusion.memo import Memo
 from jaxfused.fusion.route import Implementation, Route, check_implementation
-from jaxfused.fusion.transformation import checked, fuse
+from jaxfused.fusion.tracing.function import call
+from jaxfused.fusion.tracing.memo import Memo
+from jaxfused.fusion.tracing.transformation import checked, fuse
 from jaxfused.fusion.watch import watched
-from jaxfused.transforms import clipping, devices, guard, norms, precision
-from jaxfused.transforms.devices import AxisName
+from jaxfused.transforms import clipping, guard
+from jaxfused.transforms.common import misuse, norms, precision
+from jaxfused.transforms.common.norms import AxisName
 
 _NORMS = Memo()
 
@@ -24,7 +24,7 @@ def _scaled_norm(leaves: Any, axis_name: AxisName) -> tuple[jax.Array, jax.Array
     shift, norm = norms.scaled_norm(leaves, axis_name)
     if axis_name is None:
         return shift, norm
-    return shift, watched(norm, rule=misuse.TypesAreTrue(devices.names_of(axis_name)))
+    return shift, watched(norm, rule=misuse.TypesAreTrue(norms.names_of(axis_name)))
 
 
 def _measure(axis_name: AxisName, implementation: Implementation) -> norms.Measure:

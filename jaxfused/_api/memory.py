@@ -9,14 +9,15 @@ from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused import _trees
-from jaxfused._api import misuse
-from jaxfused.fusion import initial_state
 from jaxfused.fusion.route import Implementation
-from jaxfused.fusion.transformation import checked, fuse
+from jaxfused.fusion.tracing import initial_state
+from jaxfused.fusion.tracing.transformation import checked, fuse
 from jaxfused.fusion.watch import watched
 from jaxfused.internals import tracers
-from jaxfused.transforms import compact as compact_maths
-from jaxfused.transforms import conversion, formats, precision, weights
+from jaxfused.transforms import formats
+from jaxfused.transforms.common import misuse, precision
+from jaxfused.transforms.formats import compact as compact_maths
+from jaxfused.transforms.formats import conversion, weights
 
 _Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 

@@ -6,13 +6,14 @@ from typing import Any, Literal
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxfused.fusion.graph import apart
-from jaxfused.fusion.products import symmetric_product
+from jaxfused.fusion.lowering.symmetric import symmetric_product
+from jaxfused.fusion.planning.graph import apart
 from jaxfused.fusion.route import Implementation
-from jaxfused.fusion.transformation import fuse
-from jaxfused.transforms import adam, hyperparameters
-from jaxfused.transforms import muon as maths
-from jaxfused.transforms.newton_schulz import STANDARD
+from jaxfused.fusion.tracing.transformation import fuse
+from jaxfused.transforms import adam
+from jaxfused.transforms.common import hyperparameters
+from jaxfused.transforms.matrix import muon as maths
+from jaxfused.transforms.matrix.newton_schulz import STANDARD
 
 
 def muon(

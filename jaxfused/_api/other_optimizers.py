@@ -7,7 +7,7 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxfused.fusion.route import Implementation, check_implementation
-from jaxfused.fusion.transformation import fit_for_conditionals, fuse_own
+from jaxfused.fusion.tracing.transformation import fit_for_conditionals, fuse_own
 from jaxfused.transforms import adagrad as adagrad_maths
 from jaxfused.transforms import lion as lion_maths
 from jaxfused.transforms import rmsprop as rmsprop_maths

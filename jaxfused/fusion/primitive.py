@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from jaxfused._warnings import warn
-from jaxfused.fusion import missed
+from jaxfused.fusion import report
 from jaxfused.fusion import route as routes
 from jaxfused.fusion.route import Route
 from jaxfused.internals import jaxprs
@@ -45,7 +45,7 @@ def as_function(closed: Any, route: Route) -> Callable[..., list[Any]]:
     ):
         route = dataclasses.replace(route, implementation="pallas")
     if not jaxprs.is_pure(closed):
-        return lambda *args: missed.mark(core.jaxpr_as_fun(closed)(*args), route, routes.EFFECTS)
+        return lambda *args: report.mark(core.jaxpr_as_fun(closed)(*args), route, routes.EFFECTS)
     jaxpr = jaxprs.lift_consts(closed)
     return lambda *args: fused_p.bind(*args, *closed.consts, jaxpr=jaxpr, route=route)
 
@@ -81,7 +81,7 @@ def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
         jax.config.values[f"jax_{flag}"] for flag in ("disable_jit", "debug_nans", "debug_infs")
     ):
         if route.implementation == "pallas":
-            warn(missed.message(routes.DEBUGGING))
+            warn(report.message(routes.DEBUGGING))
         return core.jaxpr_as_fun(impose(jaxpr, "xla"))(*operands)
     known = _ready.setdefault(jaxpr, {})
     if route not in known:
@@ -109,7 +109,7 @@ def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any, route: Route
 ) -> tuple[list[Any], list[int | None]]:
     batched, out_dims = jaxprs.batch(impose(jaxpr, "xla"), axis, dims)
-    results = missed.mark(core.jaxpr_as_fun(batched)(*operands), route, routes.VMAP)
+    results = report.mark(core.jaxpr_as_fun(batched)(*operands), route, routes.VMAP)
     return results, out_dims
 
 
@@ -121,7 +121,7 @@ def _jvp(
     given = (t for t, keep in zip(tangents, nonzero, strict=True) if keep)
     results = core.jaxpr_as_fun(derivative)(*primals, *given)
     found = iter(results[len(nonzero_out) :])
-    return missed.mark(results[: len(nonzero_out)], route, routes.GRAD), [
+    return report.mark(results[: len(nonzero_out)], route, routes.GRAD), [
         next(found) if keep else ad.Zero(aval.to_tangent_aval())
         for aval, keep in zip(jaxpr.out_avals, nonzero_out, strict=True)
     ]

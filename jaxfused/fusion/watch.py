@@ -4,17 +4,97 @@ A transformation cannot see what is done around it. So it marks a value with a r
 looks at the whole program when that is lowered, for whatever device. The mark compiles to nothing.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxfused.fusion import flow
+from jaxfused.fusion.planning.graph import CALLS
 from jaxfused.internals import lowering
 
+_BODIES = CALLS | {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr", "shard_map": "jaxpr"}
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Variable:
+    aval: Any
+    made_by: "Operation | None" = None
+    users: list["Operation"] = dataclasses.field(default_factory=list)  # Dead code is none.
+    literal: Any = None
+    is_kept: bool = False  # Whether the program, or a loop's body, returns it.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Operation:
+    """An equation. One that runs a jaxpr stands for each of its results, with the body's as input.
+
+    `around` holds the loops, branches and `shard_map`s that it is in, with their operands.
+    """
+
+    number: int
+    eqn: Any
+    inputs: list[Variable]
+    outputs: list[Variable]
+    around: tuple[tuple[Any, list[Variable]], ...]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+
+def bodies(eqn: Any) -> list[Any]:
+    """The jaxprs that an equation runs on its last operands."""
+    called = eqn.params.get(_BODIES.get(eqn.primitive.name), ())
+    return [getattr(x, "jaxpr", x) for x in (called if isinstance(called, tuple) else [called])]
+
+
+def _walk(jaxpr: Any, args: Sequence[Variable], around: Any, found: list[Operation]) -> list[Any]:
+    env = dict(zip(reversed(jaxpr.invars), reversed(args), strict=False))
+
+    def read(atom: Any) -> Variable:
+        if isinstance(atom, core.Literal):
+            return Variable(atom.aval, literal=atom.val)
+        return env.get(atom) or env.setdefault(atom, Variable(atom.aval))
+
+    def add(eqn: Any, inputs: Sequence[Variable], results: Sequence[Any]) -> None:
+        found.append(operation := Operation(len(found), eqn, list(inputs), [], around))
+        operation.outputs = [Variable(var.aval, operation) for var in results]
+        env.update(zip(results, operation.outputs, strict=True))
+
+    for eqn in jaxpr.eqns:
+        name, inputs, inner = eqn.primitive.name, list(map(read, eqn.invars)), bodies(eqn)
+        if name in CALLS:
+            env.update(zip(eqn.outvars, _walk(inner[0], inputs, around, found), strict=True))
+        elif name == "optimization_barrier":
+            env.update(zip(eqn.outvars, inputs, strict=True))
+        elif inner:
+            results = [_walk(body, inputs, (*around, (eqn, inputs)), found) for body in inner]
+            for var, *choices in zip(eqn.outvars, *results, strict=True):
+                choices[0].is_kept |= name in ("scan", "while")
+                add(eqn, choices, [var])
+        else:
+            add(eqn, inputs, eqn.outvars)
+    return list(map(read, jaxpr.outvars))
+
+
+def operations(jaxpr: Any) -> list[Operation]:
+    """Those that the results depend on, in order."""
+    found: list[Operation] = []
+    for result in _walk(jaxpr, (), (), found):
+        result.is_kept = True
+    live = []
+    for operation in reversed(found):
+        if any(x.is_kept or x.users for x in operation.outputs):
+            live.append(operation)
+            for variable in operation.inputs:
+                variable.users.append(operation)
+    return live[::-1]
+
+
 # It gets its mark, which hands on its first input, and raises. Equal rules must compare equal.
-Rule = Callable[[flow.Operation], None]
+Rule = Callable[[Operation], None]
 
 watched_p = core.Primitive("jaxfused_watched")
 
@@ -34,7 +114,7 @@ def check(ctx: mlir.LoweringRuleContext) -> None:
         return
     checked.append(True)
     *_, (program, _) = lowering.enclosing()
-    for operation in flow.operations(program):
+    for operation in operations(program):
         if operation.eqn.primitive is watched_p:
             operation.eqn.params["rule"](operation)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxfused.pallas.spec import Columns, Places, Program, Results, Scalars
+from jaxfused.pallas.multi_tensor.program import Columns, Places, Program, Results, Scalars
 
 
 def launch(
@@ -21,7 +21,7 @@ def launch(
     `padding` is a number of further buffers, which the kernel is passed and never reads. XLA
     copies an array that is a slice of a larger buffer, unless it is only read and is in `aligned`.
     """
-    from jaxfused.pallas import kernel
+    from jaxfused.pallas.multi_tensor import kernel
 
     return kernel.run(
         program, scalars, arrays, for_export=for_export, padding=padding, aligned=aligned
@@ -30,6 +30,6 @@ def launch(
 
 def product(*args: Any) -> jax.Array:
     """See `symmetric.Executor`."""
-    from jaxfused.pallas import symmetric_kernel
+    from jaxfused.pallas.symmetric import kernel
 
-    return symmetric_kernel.run(*args)
+    return kernel.run(*args)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfused.internals import contexts
-from jaxfused.pallas import cards, executors, symmetric, tiling
-from jaxfused.pallas.spec import (
+from jaxfused.pallas import devices, executors, symmetric
+from jaxfused.pallas.multi_tensor import tiling
+from jaxfused.pallas.multi_tensor.program import (
     Columns,
     Executor,
     Op,
@@ -84,7 +85,7 @@ def widest_launch(program: Program, scalars: Scalars, arrays: Columns) -> Result
 
 
 def _first_failure(attempt: Callable[[Any], str | None]) -> str | None:
-    kinds = {device.device_kind: device for device in cards.gpus()}
+    kinds = {device.device_kind: device for device in devices.gpus()}
     with contexts.top_level():  # The caller is mid-lowering.
         return next(filter(None, map(attempt, kinds.values())), None)
 
@@ -93,7 +94,7 @@ def _first_failure(attempt: Callable[[Any], str | None]) -> str | None:
 def failure() -> str | None:
     """Why the kernels cannot run here. None if they can, or if there is no GPU to ask."""
     attempt = functools.partial(try_launch, widest_launch)
-    return cards.too_old(cards.gpus()) or _first_failure(attempt)
+    return devices.too_old(devices.gpus()) or _first_failure(attempt)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxfused.transforms import chains, hyperparameters, leafwise, precision
+from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
 
 
 def _adagrad(g: jax.Array, total: jax.Array, eps: Any, eps_in_sqrt: bool) -> tuple[jax.Array, ...]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxfused.transforms import chains, hyperparameters, leafwise, precision
-from jaxfused.transforms.hyperparameters import correction
+from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
+from jaxfused.transforms.common.hyperparameters import correction
 
 
 class Settings(NamedTuple):

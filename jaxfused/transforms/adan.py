@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxfused.transforms import chains, hyperparameters, leafwise, precision
+from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
 
 
 class Settings(NamedTuple):

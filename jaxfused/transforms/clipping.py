@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxfused import _trees
-from jaxfused.transforms import hyperparameters, norms, precision
+from jaxfused.transforms.common import hyperparameters, norms, precision
 
 
 def _factors(shift: jax.Array, norm: jax.Array, max_norm: Any) -> list[jax.Array]:

@@ -11,7 +11,8 @@ import optax
 from jax import lax
 
 from jaxfused import _trees
-from jaxfused.transforms import formats, hyperparameters, labels, norms, precision
+from jaxfused.transforms import formats
+from jaxfused.transforms.common import hyperparameters, labels, norms, precision
 
 # Between these, a scale and its inverse are both normal float32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxfused import _trees
-from jaxfused.transforms import adam, chains, hyperparameters, norms
+from jaxfused.transforms import adam
+from jaxfused.transforms.common import chains, hyperparameters, norms
 
 
 @jax.jit  # So that leaves of one shape are traced once.

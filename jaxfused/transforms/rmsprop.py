@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxfused.transforms import chains, hyperparameters, leafwise, precision, sgd
+from jaxfused.transforms import sgd
+from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
 
 
 class Settings(NamedTuple):

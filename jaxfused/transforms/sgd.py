@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from jaxfused import _trees
-from jaxfused.transforms import chains, hyperparameters, leafwise, precision
+from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
 
 
 def _is_fresh(trace: jax.Array) -> jax.Array:

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxfused
-from jaxfused.pallas import ops, probe
+from jaxfused.pallas import probe
+from jaxfused.pallas.multi_tensor import ops
 from tests.pallas import test_ops
 from tests.support import hlo
 from tests.support.backends import lower_for_cuda, optax_step

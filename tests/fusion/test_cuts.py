@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxfused
-from jaxfused.fusion import cuts
+from jaxfused.fusion.planning import cuts
 from tests.support import references as ref
 from tests.support.backends import optax_step
 

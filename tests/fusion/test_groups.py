@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
-from jaxfused import _elements
+from jaxfused import _intrinsics
 from tests.support import references as ref
 from tests.support.backends import kernel_aliases, lower_for_cuda, optax_step
 from tests.support.formats import rounded_int8, smallest
@@ -47,7 +47,7 @@ def test_a_group_maximum_passes_nan_on(kernels):
 
 
 def position(x):
-    return _elements.position(x).astype(x.dtype)
+    return _intrinsics.position(x).astype(x.dtype)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +153,9 @@ def test_the_sharded_kernel_lowers_for_cuda():
 
 def test_a_shards_scalars_reach_the_kernel(kernels, monkeypatch):
     """One device plays the part of the second of two that split a last axis."""
-    monkeypatch.setattr("jaxfused.fusion.positions.count", lambda *_: 3)
+    monkeypatch.setattr("jaxfused.fusion.planning.shards.count_position_scalars", lambda *_: 3)
     numbers = [jnp.array([n], "uint32") for n in (700, 700, 700)]
-    monkeypatch.setattr("jaxfused.fusion.positions.scalars", lambda *_: numbers)
+    monkeypatch.setattr("jaxfused.fusion.planning.shards.position_scalars", lambda *_: numbers)
     x = jax.device_put(jnp.zeros((5, 700), "uint32"), NamedSharding(line(default_device()), P()))
     with jax.set_mesh(x.sharding.mesh):
         got = kernels.run(jaxfused.fuse_fn(lambda x: x + position(x)), x, launches=1)

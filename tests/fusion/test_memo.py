@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxfused
-from jaxfused.transforms import leafwise
+from jaxfused.transforms.common import leafwise
 from tests.support import references as ref
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")

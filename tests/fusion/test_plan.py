@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxfused
-from jaxfused.fusion import plan
+from jaxfused.fusion.planning import plan
 from tests.support import fusing
 from tests.support import references as ref
 from tests.support.backends import optax_step

@@ -12,7 +12,8 @@ import pytest
 
 import jaxfused
 from jaxfused.internals import mosaic
-from jaxfused.pallas import probe, tiling
+from jaxfused.pallas import probe
+from jaxfused.pallas.multi_tensor import tiling
 from tests.support import references as ref
 from tests.support.backends import Backend
 from tests.support.optimizers import clip_adamw

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxfused
-from jaxfused.pallas import ops
+from jaxfused.pallas.multi_tensor import ops
 from tests.support.backends import kernel_aliases, lower_for_cuda
 from tests.support.references import TOLERANCE
 

@@ -8,7 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
-from jaxfused.pallas import cards, emulation, probe, tiling
+from jaxfused.pallas import devices, probe
+from jaxfused.pallas.multi_tensor import reference, tiling
 from tests.support import meshes
 from tests.support import references as ref
 from tests.support.backends import kernel_aliases, lower_for_cuda, optax_step
@@ -16,11 +17,11 @@ from tests.support.optimizers import clip_adamw
 
 
 def wrong_store(program, scalars, arrays):
-    return [list(arrays[0])], emulation.run(program, scalars, arrays)[1]
+    return [list(arrays[0])], reference.run(program, scalars, arrays)[1]
 
 
 def wrong_sum(program, scalars, arrays):
-    stored, partials = emulation.run(program, scalars, arrays)
+    stored, partials = reference.run(program, scalars, arrays)
     return stored, [partials[0][:, 1:]]
 
 
@@ -30,7 +31,7 @@ def crash(program, scalars, arrays):
 
 def test_only_a_right_answer_passes():
     cpu = jax.devices("cpu")[0]
-    assert probe.try_launch(emulation.run, cpu) is None
+    assert probe.try_launch(reference.run, cpu) is None
     assert "wrong result" in probe.try_launch(wrong_store, cpu)
     assert "wrong result" in probe.try_launch(wrong_sum, cpu)
     assert "no kernel image" in probe.try_launch(crash, cpu)
@@ -60,7 +61,7 @@ def test_the_probe_passes_as_many_buffers_as_the_widest_launch():
 )
 def test_the_widest_launch_is_tried_unless_it_would_abort(monkeypatch, capability, cure):
     card = types.SimpleNamespace(compute_capability=capability, device_kind="a card")
-    monkeypatch.setattr(cards, "gpus", lambda: [card])
+    monkeypatch.setattr(devices, "gpus", lambda: [card])
     monkeypatch.setattr(probe, "try_launch", lambda run, _: f"{run.__name__} was tried")
     assert cure in probe.failure.__wrapped__()
 
@@ -70,10 +71,10 @@ def test_the_probe_runs_whatever_the_program_that_asks_is_inside(monkeypatch):
 
     def asking(x):
         with jax.transfer_guard("disallow_explicit"), jax.no_tracing():
-            verdicts.append(probe._first_failure(lambda x: probe.try_launch(emulation.run, x)))
+            verdicts.append(probe._first_failure(lambda x: probe.try_launch(reference.run, x)))
         return x + jax.lax.axis_index("x")
 
-    monkeypatch.setattr(cards, "gpus", lambda: jax.devices("cpu")[1:2])
+    monkeypatch.setattr(devices, "gpus", lambda: jax.devices("cpu")[1:2])
     with jax.set_mesh(meshes.line()):
         got = jax.jit(jax.shard_map(asking, in_specs=P("x"), out_specs=P("x")))(jnp.zeros(8, int))
     assert verdicts == [None] and got.tolist() == list(range(8))

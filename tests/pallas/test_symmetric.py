@@ -15,9 +15,9 @@ from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from jaxfused.fusion import report
-from jaxfused.fusion.products import symmetric_product
-from jaxfused.pallas import cards, probe, symmetric
-from jaxfused.pallas.symmetric import TILE, Form
+from jaxfused.fusion.lowering.symmetric import symmetric_product
+from jaxfused.pallas import devices, probe, symmetric
+from jaxfused.pallas.symmetric import TILE, Form, reference
 from tests.support import meshes
 from tests.support import references as ref
 from tests.support.backends import first_step, lower_for_cuda
@@ -79,20 +79,20 @@ def test_a_tile_stands_in_for_its_mirror_image(kernels, few_tiles):
 
 def test_only_a_right_product_passes_the_probe():
     def without_addend(form, x, y, factors, *addend):
-        return symmetric.emulate(form, x, y, factors)
+        return reference.run(form, x, y, factors)
 
     def without_mirror(*args):
-        return jnp.triu(symmetric.emulate(*args))
+        return jnp.triu(reference.run(*args))
 
     cpu = jax.devices("cpu")[0]
-    assert probe.try_product(symmetric.emulate, cpu) is None
+    assert probe.try_product(reference.run, cpu) is None
     assert "wrong result" in probe.try_product(without_addend, cpu)
     assert "wrong result" in probe.try_product(without_mirror, cpu)
 
 
 @pytest.fixture
 def hopper(monkeypatch):
-    monkeypatch.setattr(cards, "is_hopper", lambda *_: True)
+    monkeypatch.setattr(devices, "is_hopper", lambda *_: True)
     monkeypatch.setattr(probe, "product_failure", lambda: None)
 
 
@@ -135,7 +135,7 @@ def test_explain_counts_them_and_another_card_takes_xla(hopper, monkeypatch):
     plan = explained()
     assert plan.symmetric_products == 2
     assert "2 symmetric products" in str(plan)
-    monkeypatch.setattr(cards, "is_hopper", lambda *_: False)
+    monkeypatch.setattr(devices, "is_hopper", lambda *_: False)
     assert explained().symmetric_products == 0
 
 

@@ -2,7 +2,7 @@ import hypothesis
 import hypothesis.strategies as st
 import jax.numpy as jnp
 
-from jaxfused.pallas import tiling
+from jaxfused.pallas.multi_tensor import tiling
 
 TILINGS = st.builds(
     tiling.Tiling, st.sampled_from([4, 8]), st.sampled_from([1024, 2048]), st.integers(1, 8)

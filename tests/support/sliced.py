@@ -9,7 +9,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 import jaxfused
-from jaxfused.fusion.products import symmetric_product
+from jaxfused.fusion.lowering.symmetric import symmetric_product
 from jaxfused.pallas.symmetric import Form
 from tests.support import references as ref
 from tests.support.backends import optax_step

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
-from jaxfused.fusion import graph
+from jaxfused.fusion.planning import graph
 from jaxfused.internals import jaxprs
-from jaxfused.transforms import orthogonalize
 from tests.support import references as ref
 from tests.support.backends import first_step
 
@@ -197,7 +196,7 @@ def test_float64_keeps_its_range_with_a_narrow_iteration(x64, scale):
 
 @pytest.mark.parametrize(("cap", "batches"), [(2**28, {5}), (3 * 128, {2, 3}), (1, {1})])
 def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, batches):
-    monkeypatch.setattr(orthogonalize, "_BATCH_BYTES", cap)
+    monkeypatch.setattr(batches, "_BATCH_BYTES", cap)
     grads, run = ref.draw([(4, 8)] * 5), orthogonalized()
     equations = jaxprs.equations(jax.make_jaxpr(run)(grads))
     products = [x.outvars[0].aval for x in equations if x.primitive.name == "dot_general"]

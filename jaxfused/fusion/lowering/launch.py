@@ -1,0 +1,176 @@
+"""The primitive for one launch, which each device runs on its own shards.
+
+It exists only while a plan is lowered.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxfused.fusion import report
+from jaxfused.fusion.planning import shards
+from jaxfused.fusion.planning.graph import Value, is_apart
+from jaxfused.fusion.planning.plan import Launch
+from jaxfused.internals import lowering, types
+from jaxfused.pallas import executors
+from jaxfused.pallas.multi_tensor import reference, tiling
+from jaxfused.pallas.multi_tensor.program import (
+    Columns,
+    Executor,
+    Places,
+    Program,
+    Results,
+    Scalars,
+)
+
+launch_p = core.Primitive("jaxfused_launch")
+launch_p.multiple_results = True
+
+
+def on_shards(
+    fn: Callable[..., Sequence[jax.Array]],
+    mesh: AbstractMesh,
+    operands: Sequence[jax.Array],
+    in_specs: Sequence[PartitionSpec],
+    out_specs: Sequence[PartitionSpec],
+) -> Sequence[jax.Array]:
+    """`fn(*operands)` on each device's shards."""
+    typed = [
+        types.placed_as(x, types.bare(jax.typeof(x).update(sharding=NamedSharding(mesh, spec))))
+        for x, spec in zip(operands, in_specs, strict=True)
+    ]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            lambda *operands: tuple(fn(*operands)),
+            in_specs=tuple(in_specs),
+            out_specs=tuple(out_specs),
+            axis_names=set(shards.open_axes(mesh)),
+            check_vma=False,
+        )(*typed)
+
+
+def coordinates(mesh: AbstractMesh, names: Sequence[Hashable]) -> list[jax.Array]:
+    """Operands that tell a device where it is, once each is sharded along its axis.
+
+    XLA refuses `axis_index` in a `shard_map` within another.
+    """
+    return [jnp.arange(mesh.shape[name], dtype=jnp.uint32) for name in names]
+
+
+def partials_spec(mesh: AbstractMesh) -> PartitionSpec:
+    """The blocks of all devices lie side by side."""
+    return PartitionSpec(None, shards.open_axes(mesh))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A launch without its values."""
+
+    program: Program
+    tree: Any
+    sizes: tuple[int, ...]
+    blocks: int
+    shardings: tuple[Any, ...]
+    executor: Executor
+    aligned: Places
+
+
+def _is_aligned(value: Value) -> bool:
+    """Whether a kernel can read an array where it lies, even if XLA makes it a slice.
+
+    That is known only of our own batches: Muon's iteration returns equal parts of whole buffers.
+    """
+    if value.node is None or not is_apart(value.node.eqn) or value.sharding is not None:
+        return False
+    return value.size * value.dtype.itemsize % tiling.BUFFER_ALIGNMENT_BYTES == 0
+
+
+def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
+    """See `pallas.spec.Executor`."""
+    operands, tree = jax.tree.flatten((scalars, arrays))
+    executor = reference.run if emulate else executors.launch
+    sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
+    aligned = frozenset(
+        (i, leaf)
+        for i, column in enumerate(launch.arrays)
+        for leaf, value in enumerate(column)
+        if _is_aligned(value)
+    )
+    blocks = launch.first_blocks[-1]
+    call = _Call(launch.program, tree, sizes, blocks, shardings, executor, aligned)
+    results = iter(launch_p.bind(*operands, call=call))
+    stored = [list(itertools.islice(results, len(sizes))) for _ in launch.program.stores]
+    return stored, list(results)
+
+
+@launch_p.def_abstract_eval
+def _types(*avals: Any, call: _Call) -> list[Any]:
+    leaves, blocks, where = call.tree.unflatten(avals)[1][0], call.blocks, dict[str, Any]()
+    if call.shardings[0] is not None:
+        mesh = call.shardings[0].mesh
+        leaves = [x.update(sharding=s) for x, s in zip(leaves, call.shardings, strict=True)]
+        blocks *= math.prod(mesh.shape[name] for name in shards.open_axes(mesh))
+        where = {"sharding": NamedSharding(mesh, partials_spec(mesh))}
+    program = call.program
+    return [
+        x.update(shape=program.shape(r, x.shape), dtype=program.dtype(r), weak_type=False)
+        for r, _ in program.stores
+        for x in leaves
+    ] + [
+        jax.core.ShapedArray((len(rows), blocks), accumulator.dtype, **where)
+        for accumulator, rows in program.partials_rows.items()
+    ]
+
+
+class _Reductions(dict):
+    """The results of the read-only launches that a module has so far."""
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
+    program, executor = call.program, call.executor
+    if executor is executors.launch:
+        for_export = ctx.is_forward_compat()
+        executor = functools.partial(executors.launch, for_export=for_export, aligned=call.aligned)
+
+    def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
+        scalars, arrays = call.tree.unflatten(operands)
+        with types.unchecked():
+            return jax.tree.leaves(executor(program, [*scalars, *more_scalars], arrays))
+
+    def sharded(*operands: jax.Array) -> Sequence[jax.Array]:
+        mesh, specs = call.shardings[0].mesh, [sharding.spec for sharding in call.shardings]
+        scalars, columns = call.tree.unflatten(operands)
+        in_specs = [PartitionSpec()] * len(scalars) + specs * len(columns)
+        out_specs = specs * len(program.stores) + [partials_spec(mesh)] * len(program.partials_rows)
+        if not any(op.name == "position" and op.args for op in program.ops):
+            return on_shards(local, mesh, operands, in_specs, out_specs)
+        names = shards.open_axes(mesh)
+        shapes = [(*x.shape[:-1], x.shape[-1] * program.span(0)) for x in columns[0]]
+
+        def located(*operands: jax.Array) -> Sequence[jax.Array]:
+            device = dict(zip(names, operands, strict=False))
+            more = shards.position_scalars(shapes, call.shardings, device)
+            return local(*operands[len(names) :], more_scalars=more)
+
+        in_specs = [*map(PartitionSpec, names), *in_specs]
+        return on_shards(located, mesh, [*coordinates(mesh, names), *operands], in_specs, out_specs)
+
+    # A logged norm and a clip's norm are traced apart, and meet here as the same launch.
+    earlier = {} if program.stores else lowering.per_module(ctx, _Reductions)
+    key = call, lowering.current_block(), args
+    if key not in earlier:
+        earlier[key] = mlir.lower_fun(local if call.shardings[0] is None else sharded)(ctx, *args)
+        report.add_launch(ctx, program, call.sizes)
+    return earlier[key]
+
+
+mlir.register_lowering(launch_p, _lower, cacheable=False)

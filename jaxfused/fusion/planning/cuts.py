@@ -1,0 +1,57 @@
+"""Cuts a launch's leaves into parts, so that none keeps much memory waiting for a later one."""
+
+from collections.abc import Iterable, Sequence
+
+from jaxfused.fusion.lowering.arrivals import AT_THE_START, Arrival
+from jaxfused.fusion.planning import shards
+from jaxfused.fusion.planning.graph import Graph, Value, is_apart
+from jaxfused.fusion.planning.jobs import Recipe
+
+# On one device. XLA's scheduler puts off whatever writes the most, in place or not, so a part
+# should be no larger than a large leaf. AdamW's then takes 50 microseconds or more on an H200.
+MOST_WAITING_BYTES = 2**25
+
+
+class Cutter:
+    """Knows when each value is there: a gradient, or what goes into and out of a matrix batch."""
+
+    def __init__(self, graph: Graph, arrivals: Sequence[Arrival]) -> None:
+        self._ready: dict[Value, Arrival] = dict(zip(graph.inputs, arrivals, strict=False))
+        self._taken: dict[Value, Arrival] = {}
+        for number, node in enumerate(graph.nodes):
+            ready = self._latest(node.inputs)
+            if is_apart(node.eqn):
+                ready = Arrival(ready.depth + 1, number)
+                self._taken.update(dict.fromkeys(node.inputs, ready))
+            self._ready.update(dict.fromkeys(node.outputs, ready))
+
+    def _latest(self, values: Iterable[Value]) -> Arrival:
+        return max((self._ready.get(v, AT_THE_START) for v in values), default=AT_THE_START)
+
+    def _turn(self, recipe: Recipe) -> Arrival:
+        """When a leaf's work can be done or, if it is for a batch, when that can."""
+        takers = (self._taken[v] for v in recipe.stores if v in self._taken)
+        return max(takers, default=self._latest(recipe.arrays + recipe.scalars))
+
+    def _waiting_bytes(self, recipe: Recipe) -> int:
+        """Of what comes last or goes into a batch. The rest, such as moments, is there anyway."""
+        waiting, last = [v for v in recipe.stores if v in self._taken], self._latest(recipe.arrays)
+        waiting += (v for v in recipe.arrays if self._latest([v]) == last != AT_THE_START)
+        most_bytes = max((v.size * v.dtype.itemsize for v in waiting), default=0)
+        return most_bytes // shards.count(recipe.sharding)
+
+    def parts(self, recipes: list[Recipe]) -> list[list[Recipe]]:
+        """Leaves that wait for the same thing, such as a global norm or a `scan`, stay together."""
+        turns: dict[Arrival, list[int]] = {}
+        for i, recipe in enumerate(recipes):
+            turns.setdefault(self._turn(recipe), []).append(i)
+        parts: list[list[int]] = [[]]
+        held_bytes = 0
+        for _, numbers in sorted(turns.items()):
+            waiting_bytes = sum(self._waiting_bytes(recipes[i]) for i in numbers)
+            if held_bytes and waiting_bytes and held_bytes + waiting_bytes > MOST_WAITING_BYTES:
+                parts.append([])
+                held_bytes = 0
+            parts[-1] += numbers
+            held_bytes += waiting_bytes
+        return [[recipes[i] for i in sorted(part)] for part in parts]

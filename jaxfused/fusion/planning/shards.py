@@ -1,0 +1,179 @@
+"""Decides which shard of each leaf a device's kernels work on.
+
+Any choice gives the right values, since XLA moves an operand that lies elsewhere. The right choice
+moves nothing.
+"""
+
+import collections
+import dataclasses
+import enum
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jaxfused.fusion.planning.graph import Graph, Kind, Regions, Value
+
+
+class Evidence(enum.IntEnum):
+    WANTED = 0  # The array, or one that is tied to it, is to be sharded so afterwards.
+    TIED = 1  # Elementwise work ties the array to one that is sharded so.
+    STATED = 2  # The array is an argument of the program, or the result of a constraint.
+
+
+class Hint(NamedTuple):
+    """How XLA will shard an array on an Auto mesh, where its type does not say."""
+
+    evidence: Evidence
+    sharding: NamedSharding
+    of_argument: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The mesh of a function, with a hint or None for each of its inputs and outputs."""
+
+    mesh: AbstractMesh
+    hints: Sequence[Hint | None]
+
+
+def axes_of(sharding: NamedSharding) -> tuple[Hashable, ...]:
+    """The axes of the mesh along which devices hold different shards."""
+    named = jax.tree.leaves(tuple(sharding.spec))
+    return tuple(name for name, size in sharding.mesh.shape.items() if name in named and size > 1)
+
+
+def dimensions(sharding: NamedSharding, rank: int) -> tuple[tuple[Hashable, ...], ...]:
+    """For each dimension of an array, the axes that split it."""
+    splitting, spec = axes_of(sharding), tuple(sharding.spec)
+    spec += (None,) * (rank - len(spec))
+    return tuple(tuple(a for a in jax.tree.leaves(axes) if a in splitting) for axes in spec)
+
+
+def count(sharding: NamedSharding | None) -> int:
+    """The number of different shards."""
+    return math.prod(sharding.mesh.shape[name] for name in axes_of(sharding)) if sharding else 1
+
+
+def strongest(hints: Iterable[Hint | None]) -> Hint | None:
+    """That of a sharded argument, which should stay where it is.
+
+    Of otherwise equal hints the finest wins, as in ZeRO: a slice is free, and a gather is not.
+    """
+
+    def strength(hint: Hint) -> tuple[bool, Evidence, int]:
+        pieces = count(hint.sharding)
+        return hint.of_argument and pieces > 1, hint.evidence, pieces
+
+    return max(filter(None, hints), key=strength, default=None)
+
+
+def open_axes(mesh: AbstractMesh) -> tuple[Hashable, ...]:
+    """The axes that no `shard_map` or `pmap` has taken. XLA nests Auto ones in Explicit ones."""
+    return *mesh.explicit_axes, *mesh.auto_axes
+
+
+def is_left_to_xla(mesh: AbstractMesh) -> bool:
+    """Whether XLA chooses shardings on this mesh that the types do not show."""
+    kinds = zip(mesh.axis_types, mesh.axis_sizes, strict=True)
+    return any(kind == AxisType.Auto and size > 1 for kind, size in kinds)
+
+
+def hint_from(sharding: Any, evidence: Evidence, *, of_argument: bool = False) -> Hint | None:
+    """None unless the sharding is named, and settles every dimension."""
+    if not isinstance(sharding, NamedSharding) or PartitionSpec.UNCONSTRAINED in sharding.spec:
+        return None
+    return Hint(evidence, sharding, of_argument)
+
+
+def _fitted(sharding: NamedSharding | None, value: Value, mesh: AbstractMesh) -> Any:
+    """The sharding over the mesh's open axes, or None if it gives devices no equal shards."""
+    typed = value.aval.sharding.spec
+    if sharding is None or typed.unreduced or typed.reduced:
+        return None
+    if axes_of(sharding) and sharding.mesh.shape_tuple != mesh.shape_tuple:
+        return None
+    kept = open_axes(mesh)
+    spec = [tuple(a for a in axes if a in kept) for axes in dimensions(sharding, value.aval.ndim)]
+    ways = [math.prod(mesh.shape[a] for a in axes) for axes in spec]
+    if any(n % way for n, way in zip(value.aval.shape, ways, strict=True)):
+        return None
+    return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+
+
+def assign(graph: Graph, placement: Placement) -> None:
+    """Gives each array of the kernels its sharding, or hands all the work on its leaf to XLA."""
+    regions, hints = Regions(), collections.defaultdict(list)
+    arrays = {
+        node: [v for v in node.arrays if v not in graph.uniform]
+        for node in graph.nodes
+        if not node.on_xla
+    }
+    for node, values in arrays.items():
+        for value in values:
+            regions.join(node, value)
+    for value, hint in zip(graph.inputs + graph.outputs, placement.hints, strict=True):
+        hints[regions.of(value)].append(hint)
+    for node in graph.nodes:
+        if node.name == "sharding_constraint":
+            for value, evidence in zip(
+                node.inputs + node.outputs, (Evidence.WANTED, Evidence.STATED), strict=True
+            ):
+                hints[regions.of(value)].append(hint_from(node.eqn.params["sharding"], evidence))
+    chosen = {region: hint.sharding for region in hints if (hint := strongest(hints[region]))}
+    by_hint, lost = placement.mesh.empty or is_left_to_xla(placement.mesh), set()
+    fitted: dict[Hashable, Any] = {}
+    for value in {v for values in arrays.values() for v in values}:
+        sharding = chosen.get(regions.of(value)) if by_hint else value.aval.sharding
+        if (sharding, value.aval) not in fitted:
+            fitted[sharding, value.aval] = _fitted(sharding, value, placement.mesh)
+        value.sharding = fitted[sharding, value.aval]
+        if value.sharding is None:
+            lost.add(regions.of(value))
+    for node in arrays:
+        if regions.of(node) in lost:
+            node.kind = Kind.UNPLACED
+
+
+Shape = tuple[int, ...]
+
+
+def count_position_scalars(shape: Shape, sharding: NamedSharding | None) -> int:
+    """How many scalars a leaf needs."""
+    if sharding is None or count(sharding) == 1:
+        return 0
+    return 1 + 2 * sum(map(bool, dimensions(sharding, len(shape))[1:]))
+
+
+def _of_leaf(shape: Shape, sharding: NamedSharding) -> tuple[dict[Hashable, int], list[int]]:
+    """How far the offset moves with each step along a mesh axis; and the runs and gaps."""
+    mesh, splits = sharding.mesh.shape, dimensions(sharding, len(shape))
+    local = [n // math.prod(mesh[a] for a in axes) for n, axes in zip(shape, splits, strict=True)]
+    steps, terms = {}, []
+    for i, axes in enumerate(splits):
+        stride = math.prod(shape[i + 1 :])
+        for k, name in enumerate(axes):
+            steps[name] = stride * local[i] * math.prod(mesh[a] for a in axes[k + 1 :])
+        if i and axes:
+            terms += [min(math.prod(local[i:]), 2**32 - 1), (shape[i] - local[i]) * stride]
+    return steps, terms
+
+
+def _words(numbers: Sequence[int]) -> np.ndarray:
+    return np.array([n % 2**32 for n in numbers], np.uint32)
+
+
+def position_scalars(
+    shapes: Sequence[Shape],
+    shardings: Sequence[NamedSharding],
+    device: Mapping[Hashable, jax.Array],
+) -> list[jax.Array]:
+    """Vectors over the leaves, for the device that has these coordinates in the mesh."""
+    steps, terms = zip(*map(_of_leaf, shapes, shardings), strict=True)
+    moves = (x * _words([step.get(name, 0) for step in steps]) for name, x in device.items())
+    columns = [jnp.asarray(_words(column)) for column in zip(*terms, strict=True)]
+    return [sum(moves, jnp.uint32(0)), *columns]

@@ -1,0 +1,1 @@
+"""First phase: traces a function, and binds its jaxpr as one primitive."""

@@ -1,0 +1,147 @@
+"""`fuse_fn`: traces a function of pytrees once, and hands its jaxpr to the primitive."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+from jax.interpreters import mlir
+from jax.tree_util import GetAttrKey, KeyPath, keystr
+
+from jaxfused import _trees
+from jaxfused.fusion import primitive, report
+from jaxfused.fusion.lowering import rule
+from jaxfused.fusion.route import NEEDS_VALUES, Implementation, Route, check_implementation
+from jaxfused.fusion.tracing.look_back import LookBack
+from jaxfused.fusion.tracing.memo import Memo
+from jaxfused.internals import jaxprs
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+mlir.register_lowering(primitive.fused_p, rule.lower, cacheable=False)
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequence[Any]) -> None:
+    """As under `jit`, the function works on a copy of its arguments.
+
+    That surprises nobody for a dict or a list, but objects such as NNX's are meant to be changed.
+    """
+    returned = set(map(id, results))
+    for path, leaf in jax.tree.leaves_with_path(args):
+        changed = leaf is not before.get(path) and id(leaf) not in returned
+        if changed and _trees.is_array(leaf) and isinstance(path[-1], GetAttrKey):
+            raise ValueError(
+                f"The fused function changed `{('args', 'kwargs')[path[0].idx]}{keystr(path[1:])}` "
+                "in its own copy of the argument, so the change would be lost. Return the new "
+                "values and use them, or make the change outside the fused function."
+            )
+
+
+def _trace(
+    fn: Callable[..., Any],
+    look_back: LookBack,
+    skeleton: _trees.Skeleton,
+    route: Route,
+    updates_first: bool,
+) -> Callable[..., Any]:
+    """`fn` as a fused function of the sources of its arrays."""
+    traced = []
+
+    def fused(*sources: Any) -> list[Any]:
+        args, kwargs = copies = skeleton.fill(look_back.replay(sources))
+        before = _trees.by_path(copies)
+        result = fn(*args, **kwargs)
+        results, result_skeleton = _trees.split(result)
+        _refuse_lost_changes(copies, before, results)
+        traced.append(
+            (result_skeleton, [x.size for x in _trees.split(result[0])[0]] if updates_first else [])
+        )
+        return results
+
+    jaxpr = jax.make_jaxpr(fused)(*look_back.sources)
+    ((result_skeleton, update_sizes),) = traced
+    route = dataclasses.replace(
+        route,
+        updates=len(update_sizes),
+        elements=sum(size for size in update_sizes if isinstance(size, int)),
+        hidden_cast=look_back.stopped_before_a_cast(),
+    )
+    run = primitive.as_function(jaxpr, route)
+    return lambda *sources: result_skeleton.fill(run(*sources))
+
+
+def call(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    route: Route,
+    *,
+    updates_first: bool = False,
+    memo: Memo | None = None,
+) -> Any:
+    """`fn(*args, **kwargs)`, traced now unless `memo` has it. What is not an array is static.
+
+    With `updates_first`, the first item of the result is a tree of updates.
+    """
+    forced = route.implementation == "pallas"
+    if jax.config.values["jax_disable_jit"] and not forced:
+        return fn(*args, **kwargs)
+    arrays, skeleton = _trees.split((args, kwargs))
+    look_back = LookBack(arrays)
+    trace = functools.partial(_trace, fn, look_back, skeleton, route, updates_first)
+    try:
+        return (memo.get(arrays, skeleton, route, trace) if memo else trace())(*look_back.sources)
+    except _NEEDS_VALUES:
+        if forced:
+            raise
+    # Outside `jit`, optax lets a schedule branch on its count. Inside, NumPy arguments have values.
+    with contextlib.nullcontext() if jaxprs.is_staging() else jax.disable_jit():
+        arrays, skeleton = _trees.split(fn(*args, **kwargs))
+    return skeleton.fill(report.mark(arrays, route, NEEDS_VALUES))
+
+
+@overload
+def fuse_fn(fn: Callable[P, R], *, implementation: Implementation = None) -> Callable[P, R]: ...
+@overload
+def fuse_fn(
+    *, implementation: Implementation = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementation = None) -> Any:
+    """Runs a function's elementwise work and whole-leaf reductions as multi-leaf kernels.
+
+    Anything else in it stays ordinary JAX. The function takes and returns pytrees, whose leaves
+    are static unless they are arrays. As under `jit`, it works on a copy of its arguments, so
+    only what it returns counts. Use it as `@fuse_fn` or `@fuse_fn(implementation=...)`.
+
+    Args:
+        fn: A pure function, such as all of a train step that follows the gradients.
+        implementation: None takes the kernels where they can run and pay, and plain XLA elsewhere.
+            "xla" never takes them. "pallas" always does, and raises at lowering where it cannot.
+
+    >>> @jaxfused.fuse_fn
+    ... def average(slow, fast):
+    ...     return jax.tree.map(lambda s, f: 0.75 * s + 0.25 * f, slow, fast)
+    >>> print(average({"w": jnp.zeros(2)}, {"w": jnp.ones(2)})["w"])
+    [0.25 0.25]
+    """
+    check_implementation(implementation)
+    if fn is None:
+        return functools.partial(fuse_fn, implementation=implementation)
+    if not callable(fn):
+        raise TypeError(f"`fn` must be a function, but is {fn!r}. For an optimizer, use `fuse`.")
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        return call(fn, args, kwargs, Route(implementation))
+
+    return fused

@@ -1,0 +1,95 @@
+"""Finds what a function's arguments were cast or scaled from, so that it can repeat that work.
+
+XLA folds such work into optax's update. A kernel is opaque to XLA, and would force it into memory.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxfused.fusion.planning import graph
+from jaxfused.fusion.planning.classify import is_elementwise
+from jaxfused.internals import tracers
+from jaxfused.pallas.multi_tensor import ops
+
+_MAX_DEPTH = 24  # Room for a cast, a loss scale and two clips.
+
+
+def _is_big(x: Any) -> bool:
+    return jax.typeof(x).size != 1
+
+
+def _widened_results(called: Any) -> set[int]:
+    """Which results of a jaxpr are widening casts."""
+    jaxpr = getattr(called, "jaxpr", called)
+    casts = {
+        eqn.outvars[0]
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "convert_element_type"
+        and eqn.invars[0].aval.dtype in ops.FLOATS
+        and eqn.invars[0].aval.dtype.itemsize < eqn.outvars[0].aval.dtype.itemsize
+    }
+    return {i for i, v in enumerate(jaxpr.outvars) if isinstance(v, core.Var) and v in casts}
+
+
+class LookBack:
+    """The `sources` of some arrays, each once, and a way to make the arrays from them again."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays = arrays
+        # By id. Each entry holds its array, so that the id is not used again.
+        self._sources_of: dict[int, tuple[Any, dict[int, Any]]] = {}
+        self._origins: dict[int, tuple[Any, list[Any]]] = {}
+        self._depth = _MAX_DEPTH if tracers.work() else 0
+        found: dict[int, Any] = {}
+        for x in arrays:
+            found |= self._find(x, self._depth)
+        self.sources = list(found.values())
+
+    def _find(self, x: Any, depth: int) -> dict[int, Any]:
+        """The arrays furthest back, by id, that take no more bytes to read than `x`."""
+        if id(x) in self._sources_of:
+            return self._sources_of[id(x)][1]
+        sources = {id(x): x}
+        if depth and (origin := tracers.origin(x)):
+            eqn, operands = origin
+            if len(eqn.outvars) == 1 and is_elementwise(
+                eqn.primitive.name, list(map(jax.typeof, operands)), [jax.typeof(x)]
+            ):
+                behind: dict[int, Any] = {}
+                for operand in filter(_is_big, operands):
+                    behind |= self._find(operand, depth - 1)
+                dtypes = [source.dtype for source in behind.values()]
+                if (
+                    ops.STORABLE.issuperset(dtypes)
+                    and sum(d.itemsize for d in dtypes) <= x.dtype.itemsize
+                ):
+                    sources, self._origins[id(x)] = behind, origin
+        self._sources_of[id(x)] = x, sources
+        return sources
+
+    def replay(self, sources: Sequence[Any]) -> list[Any]:
+        """The arrays, computed from stand-ins for the sources. Scalars are closed over."""
+        made = dict(zip(map(id, self.sources), sources, strict=True))
+        return [self._make(x, made) for x in self._arrays]
+
+    def _make(self, x: Any, made: dict[int, Any]) -> Any:
+        if id(x) not in made and id(x) in self._origins:
+            eqn, operands = self._origins[id(x)]
+            made[id(x)] = eqn.primitive.bind(*(self._make(y, made) for y in operands), **eqn.params)
+        return made.get(id(x), x)
+
+    def stopped_before_a_cast(self) -> bool:
+        """Whether a source is a widening cast that a nested call keeps out of reach."""
+        widened_results = functools.cache(_widened_results)
+        for source in filter(_is_big, self.sources if self._depth else ()):
+            origin = tracers.origin(source)
+            if origin is None or origin[0].primitive.name == "jaxfused":
+                continue
+            called = graph.callee(origin[0])
+            if called is not None and tracers.result_index(source) in widened_results(called):
+                return True
+        return False

@@ -1,0 +1,231 @@
+"""`step` and `fuse`: "update, then apply" as one fused function, also behind optax's interface."""
+
+import contextlib
+import contextvars
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.tree_util import KeyPath, keystr
+
+from jaxfused import _intrinsics, _trees
+from jaxfused.fusion import route as routes
+from jaxfused.fusion.route import Implementation, Route
+from jaxfused.fusion.tracing import initial_state
+from jaxfused.fusion.tracing.function import call, fuse_fn
+from jaxfused.fusion.tracing.memo import Memo
+from jaxfused.internals import jaxprs, tracers
+
+_is_inner = contextvars.ContextVar("jaxfused_is_inner", default=False)
+
+
+def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
+    """`tx`, with the shapes of its gradients checked, and given the extra arguments it takes."""
+    if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
+        raise TypeError(
+            f"`{name}` must be a gradient transformation, such as `jaxfused.adamw(1e-3)`, "
+            f"but is {tx!r}."
+        )
+    # Not `optax.with_extra_args_support`, which goes by the class and so starves `MultiSteps`.
+    own, wrapped = (inspect.signature(tx.update, follow_wrapped=x) for x in (False, True))
+
+    def taken(signature: inspect.Signature, extra_args: dict[str, Any]) -> dict[str, Any]:
+        names = signature.parameters
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in names.values())
+        takes_all |= isinstance(tx, optax.GradientTransformationExtraArgs)
+        return {key: x for key, x in extra_args.items() if takes_all or key in names}
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        _trees.check_shapes(updates, params, "params", per_example=True)
+        most, fewest = taken(own, extra_args), taken(wrapped, extra_args)
+        try:
+            return tx.update(updates, state, params, **most)
+        except TypeError as error:  # A decorator takes any, but may hand them on as they are.
+            if most.keys() == fewest.keys() or "unexpected keyword argument" not in str(error):
+                raise
+        return tx.update(updates, state, params, **fewest)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+@contextlib.contextmanager
+def _as_inner() -> Iterator[None]:
+    token = _is_inner.set(True)
+    try:
+        yield
+    finally:
+        _is_inner.reset(token)
+
+
+def _as_param(x: Any, param: Any) -> Any:
+    """A state that is split more finely than its parameter must not change the parameter's type.
+
+    Only the outermost transformation moves the result, so that the kernels work on fine shards.
+    """
+    fits = _trees.is_array(x) and _trees.is_array(param) and x.shape == param.shape
+    return _intrinsics.sharded_like(x, param) if fits and not _is_inner.get() else x
+
+
+def _apply(params: Any, updates: Any) -> Any:
+    """`optax.apply_updates`, for trees with None and static leaves, under strict promotion too."""
+    _trees.check_paths(updates, params, "params")
+    by_path = _trees.by_path(updates)
+
+    def apply(path: KeyPath, param: Any) -> Any:
+        update = by_path.get(path)
+        if update is None or _trees.is_float0(update):
+            return param
+        if jnp.shape(update) != jnp.shape(param):
+            raise ValueError(
+                f"The update of `params{keystr(path)}` has shape {jnp.shape(update)}, "
+                f"but the parameter has shape {jnp.shape(param)}."
+            )
+        with jax.numpy_dtype_promotion("standard"):
+            param = jnp.asarray(param)
+            return _as_param((param + update).astype(param.dtype), param)
+
+    return jax.tree.map_with_path(apply, params)
+
+
+def step(
+    tx: optax.GradientTransformation,
+    grads: Any,
+    state: Any,
+    params: Any,
+    *,
+    implementation: Implementation = None,
+    **extra_args: Any,
+) -> tuple[Any, Any]:
+    """`tx.update` and `optax.apply_updates` as one fused function, for any transformation.
+
+    Returns the new parameters and the new state. A leaf whose gradient is None stays as it is.
+    `extra_args` go to `tx.update`; see `fuse_fn` for `implementation`.
+
+    >>> tx, params = optax.sgd(0.5), jnp.ones(2)
+    >>> params, state = jaxfused.step(tx, jnp.ones(2), tx.init(params), params)
+    >>> print(params)
+    [0.5 0.5]
+    """
+    inner = checked(tx)
+    if params is None:
+        raise ValueError("`params` is None, but `step` needs the parameters to update them.")
+
+    def update_and_apply(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, Any]:
+        updates, state = inner.update(grads, state, params, **extra_args)
+        return _apply(params, updates), state
+
+    return fuse_fn(update_and_apply, implementation=implementation)(
+        params, state, grads, extra_args
+    )
+
+
+def _sums(params: Any, updates: Any) -> list[tuple[Any, Any] | None]:
+    """For each leaf of `updates`: exactly `param + update` and, if that is wider, its rounding."""
+    by_path = _trees.by_path(params)
+
+    def add(path: KeyPath, update: Any) -> tuple[Any, Any] | None:
+        param: Any = by_path.get(path)
+        if not (_trees.is_array(param) and _trees.is_array(update)) or param.shape != update.shape:
+            return None
+        try:
+            total = param + update
+        except (TypeError, ValueError):  # The user's own `+`, if there is one, will say why.
+            return None
+        narrows = total.dtype != param.dtype and jnp.iscomplexobj(total) == jnp.iscomplexobj(param)
+        rounded = _as_param(total.astype(param.dtype), param) if narrows else None
+        return _as_param(total, param), rounded
+
+    return [add(path, update) for path, update in jax.tree.leaves_with_path(updates)]
+
+
+def fuse(
+    tx: optax.GradientTransformation, *, implementation: Implementation = None
+) -> optax.GradientTransformationExtraArgs:
+    """Any gradient transformation, with the same state and numbers, fused as a whole.
+
+    Under `jit`, `params + updates` gives parameters that a kernel wrote in place, and the updates
+    never reach memory. Where they are used otherwise, the step runs on plain XLA, and on a GPU a
+    `NotFusedWarning` says why. See `fuse_fn` for `implementation`.
+
+    >>> tx, params = jaxfused.fuse(optax.sgd(0.5, momentum=0.9)), jnp.ones(2)
+    >>> updates, state = tx.update(jnp.ones(2), tx.init(params), params)
+    >>> print(optax.apply_updates(params, updates))
+    [0.5 0.5]
+    """
+    return _fuse(tx, implementation, None)
+
+
+def fuse_own(
+    make: Callable[..., optax.GradientTransformation], *args: Any, implementation: Implementation
+) -> optax.GradientTransformationExtraArgs:
+    """`fuse(make(*args))` for jaxfused's own maths, which depend on nothing but `args`."""
+    return fit_for_conditionals(_fuse(make(*args), implementation, Memo(*args)))
+
+
+def fit_for_conditionals(
+    tx: optax.GradientTransformationExtraArgs,
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, with updates in the gradients' dtypes inside `optax.apply_if_finite` and its kin."""
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        if not tracers.is_in_optax_conditional():
+            return tx.update(updates, state, params, **extra_args)
+        grads = _trees.by_path(updates)
+        updates, state = tx.update(updates, state, params, **extra_args)
+
+        def like_gradient(path: KeyPath, update: Any) -> Any:
+            grad = tracers.as_it_came(grads[path])  # An earlier link may have widened it.
+            if not _trees.is_array(grad) or grad.dtype == update.dtype:
+                return update
+            if grad.dtype == jnp.float16 and any(map(jnp.ndim, jax.tree.leaves(state))):
+                raise TypeError(
+                    f"`grads{keystr(path)}` is float16, and `optax.apply_if_finite` and its kin "
+                    "need updates of that dtype, which underflow. Use `jaxfused.skip_nonfinite`."
+                )
+            return update.astype(grad.dtype) if jnp.issubdtype(grad.dtype, jnp.inexact) else update
+
+        return jax.tree.map_with_path(like_gradient, updates), state
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _fuse(
+    tx: optax.GradientTransformation, implementation: Implementation, memo: Memo | None
+) -> optax.GradientTransformationExtraArgs:
+    routes.check_implementation(implementation)
+    inner = checked(tx)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        look_ahead = params is not None and jaxprs.is_staging() and tracers.work()
+
+        def update_and_sum(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, ...]:
+            with _as_inner():
+                updates, state = inner.update(grads, state, params, **extra_args)
+            leaves, sums = _trees.by_path(params), _sums(params, updates) if look_ahead else None
+            updates = jax.tree.map_with_path(lambda at, x: _as_param(x, leaves.get(at)), updates)
+            return updates, sums, state
+
+        if look_ahead:
+            route = Route(implementation)
+        else:
+            miss = routes.NO_PARAMS if params is None else routes.OUTSIDE_JIT
+            route = Route(implementation, miss if tracers.work() else routes.UNKNOWN_JAX)
+        args = params, state, updates, extra_args
+        updates, sums, state = call(update_and_sum, args, {}, route, updates_first=True, memo=memo)
+        if not look_ahead:
+            return updates, state
+        by_path, totals = _trees.by_path(params), iter(sums)
+
+        def dress(path: KeyPath, update: Any) -> Any:
+            total = next(totals)
+            return update if total is None else tracers.knowing_sum(update, by_path[path], *total)
+
+        return jax.tree.map_with_path(dress, updates), state
+
+    def init(params: Any) -> Any:
+        return initial_state.sharded_as(inner.init(params), params)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,1 @@
+"""The multi-tensor kernel: one elementwise program, with reductions, over many leaves."""

@@ -1,0 +1,126 @@
+"""Symmetric products on Hopper's tensor cores. A block computes one tile and writes it twice."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxfused.internals import mosaic
+from jaxfused.pallas import devices
+from jaxfused.pallas.symmetric import DEPTH, TILE, Form, count_tiles, place
+
+_GRID_AXIS = "jaxfused_tile"
+# Two blocks then fit in a multiprocessor, and one multiplies while the other writes its tile.
+_STAGES = 3
+_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+
+def _strip(number: jax.Array, sums_along_rows: bool) -> plgpu.BlockSpec:
+    """The part of an operand that goes into one row or column of tiles."""
+    return plgpu.BlockSpec(
+        (TILE, DEPTH) if sums_along_rows else (DEPTH, TILE),
+        lambda step: (number, step) if sums_along_rows else (step, number),
+        transforms=_SWIZZLED,
+        delay_release=1,  # A step's product is still running when the next one starts.
+    )
+
+
+def _multiply(
+    form: Form, x_gmem: Any, y_gmem: Any, row: jax.Array, column: jax.Array, steps: int
+) -> jax.Array:
+    def accumulate(total: Any) -> jax.Array:
+        def step(_: Any, x: Any, y: Any) -> None:
+            x = x.transpose((1, 0)) if form is Form.COLUMNS else x
+            y = y.transpose((1, 0)) if form is Form.ROWS else y
+            plgpu.wgmma(total, x, y)
+            plgpu.wgmma_wait(1)
+
+        strips = [_strip(row, form is not Form.COLUMNS), _strip(column, form is Form.ROWS)]
+        plgpu.emit_pipeline(step, grid=(steps,), in_specs=strips, max_concurrent_steps=_STAGES)(
+            x_gmem, y_gmem
+        )
+        return total[...]
+
+    return pl.run_scoped(accumulate, plgpu.ACC((TILE, TILE), jnp.float32))
+
+
+def _tile(matrix: Any, row: jax.Array, column: jax.Array) -> Any:
+    return matrix.at[pl.ds(row * TILE, TILE), pl.ds(column * TILE, TILE)]
+
+
+def _load(tile_gmem: Any) -> jax.Array:
+    def load(buffer: Any, arrival: Any) -> jax.Array:
+        plgpu.copy_gmem_to_smem(tile_gmem, buffer, arrival)
+        plgpu.barrier_wait(arrival)
+        return plgpu.layout_cast(buffer[...], plgpu.Layout.WGMMA)
+
+    buffer = plgpu.SMEM((TILE, TILE), tile_gmem.dtype, transforms=_SWIZZLED)
+    return pl.run_scoped(load, buffer, plgpu.Barrier())
+
+
+def _store(value: jax.Array, matrix_gmem: Any, row: jax.Array, column: jax.Array) -> None:
+    def store(direct: Any, mirrored: Any) -> None:
+        direct[...] = value
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(direct, _tile(matrix_gmem, row, column))
+
+        @pl.when(row != column)
+        def _() -> None:
+            turned = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+            mirrored.transpose((1, 0))[...] = turned
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(mirrored, _tile(matrix_gmem, column, row))
+
+        plgpu.wait_smem_to_gmem(0)
+
+    buffer = plgpu.SMEM((TILE, TILE), value.dtype, transforms=_SWIZZLED)
+    pl.run_scoped(store, buffer, buffer)
+
+
+def _on_diagonal() -> jax.Array:
+    rows, columns = (
+        plgpu.broadcasted_iota(jnp.int32, (TILE, TILE), axis, layout=plgpu.Layout.WGMMA)
+        for axis in range(2)
+    )
+    return rows == columns
+
+
+def _multiply_all(form: Form, operands: Any) -> Any:
+    x, y, factors, addend = operands
+    batch, side, length = form.sizes(x)
+    tiles = count_tiles(side)
+
+    def symmetric_product(x_gmem: Any, y_gmem: Any, factors: Any, addend: Any, out: Any) -> None:
+        mosaic.name_dumps("symmetric_product")
+        block = lax.axis_index(_GRID_AXIS)
+        matrix, (row, column) = block // tiles, place(block % tiles, side)
+        scale, weight = factors[0], factors[2]
+        shift = jnp.where(row == column, factors[1], 0)
+        total = _multiply(form, x_gmem.at[matrix], y_gmem.at[matrix], row, column, length // DEPTH)
+        total *= scale
+        for addend_gmem in addend:
+            total += weight * _load(_tile(addend_gmem.at[matrix], row, column)).astype(total.dtype)
+        total = jnp.where(_on_diagonal(), total + shift, total)
+        _store(total.astype(x.dtype), out.at[matrix], row, column)
+
+    return pl.kernel(
+        symmetric_product,
+        out_type=jax.ShapeDtypeStruct((batch, side, side), x.dtype),
+        mesh=plgpu.Mesh(grid=(batch * tiles,), grid_names=(_GRID_AXIS,)),
+        compiler_params=_PARAMS,
+    )(x, y, factors, addend)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that equal products are lowered once.
+def run(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array) -> Any:
+    """See `symmetric.Executor`."""
+    operands, (batch, side, _) = (x, y, factors, addend), form.sizes(x)
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+    fn, x64 = functools.partial(_multiply_all, form), jax.enable_x64.value
+    kernel = mosaic.lower(fn, types, devices.HOPPER, x64=x64, for_export=False)
+    return kernel.call(operands, [], jax.ShapeDtypeStruct((batch, side, side), x.dtype), [])[0]

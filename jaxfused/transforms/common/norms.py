@@ -1,0 +1,205 @@
+"""Norms that are right over a dtype's whole range, in one pass."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import keystr
+
+from jaxfused import _trees
+from jaxfused.transforms.common import precision
+
+AxisName = Hashable | Sequence[Hashable]
+
+
+def _size(name: Hashable) -> int:
+    try:
+        return lax.axis_size(name)
+    except (NameError, TypeError) as error:
+        raise ValueError(
+            f"`axis_name` holds {name!r}, but no `shard_map`, `pmap` or `vmap` around this call "
+            "has such an axis. Under plain `jit` norms are global already, so leave it out there."
+        ) from error
+
+
+def _varying(x: Any) -> frozenset[Hashable]:
+    return jax.typeof(x).manual_axis_type.varying
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """The axes to sum over, and for each leaf the number of devices that hold the same values."""
+
+    axes: tuple[Hashable, ...]
+    replicas: tuple[int, ...]
+
+    def total(self, terms: Sequence[jax.Array], zero: jax.Array) -> jax.Array:
+        """The sum of a scalar for each leaf, in which a replicated leaf counts once."""
+        sums: dict[int, jax.Array] = collections.defaultdict(lambda: zero)
+        for term, replicas in zip(terms, self.replicas, strict=True):
+            sums[replicas] = lax.add(sums[replicas], term)
+        shares = [x if replicas == 1 else x / replicas for replicas, x in sums.items()]
+        local = functools.reduce(lax.add, shares or [zero])
+        return lax.psum(local, self.axes) if self.axes else local
+
+
+def names_of(axis_name: AxisName) -> tuple[Hashable, ...]:
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def spread(leaves: Sequence[Any], axis_name: AxisName) -> Spread:
+    """Where types do not say what varies, as in `pmap`, each device's leaves count as its own."""
+    if axis_name is None:
+        return Spread((), (1,) * len(leaves))
+    names = names_of(axis_name)
+    sizes = {name: _size(name) for name in names}
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    typed = {name for name in names if name in manual and name in _varying(lax.axis_index(name))}
+    same_along = [typed - _varying(leaf) for leaf in leaves]
+    axes = tuple(name for name in sizes if not all(name in same for same in same_along))
+    return Spread(axes, tuple(math.prod(sizes[a] for a in axes if a in s) for s in same_along))
+
+
+class _Range(NamedTuple):
+    shrink: float  # Keeps the sum of 2^35 of the largest squares finite.
+    grow: float  # Keeps the square of the smallest number above zero.
+    tiny: float  # Below this sum, squares that underflowed could matter.
+
+
+_RANGES = {
+    np.dtype(np.float32): _Range(2.0**-82, 2.0**80, 2.0**-60),
+    np.dtype(np.float64): _Range(2.0**-560, 2.0**600, 2.0**-800),
+}
+
+_SMALL_LEAF_ELEMENTS = 2**21  # Copying a leaf of this size takes about as long as a launch.
+_MOST_JOINED_ELEMENTS = 2**22
+
+Measure = Callable[[Sequence[Any]], tuple[jax.Array, jax.Array]]
+
+
+# Under `jit`, so that leaves of one shape are traced once.
+@functools.partial(jax.jit, static_argnums=1)
+def _three_sums(leaf: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    if jnp.iscomplexobj(leaf):
+        return jax.tree.map(lax.add, _three_sums(leaf.real, dtype), _three_sums(leaf.imag, dtype))
+    x, limits = jnp.asarray(leaf).astype(dtype), _RANGES[dtype]
+    # Not `(x * s) ** 2`: on a single element XLA turns that into `x**2 * s**2`, which overflows.
+    factors, size = np.array([limits.shrink, limits.grow], dtype), lax.abs(x)
+    scaled = (lax.mul(lax.abs(lax.mul(x, s)), lax.mul(size, s)) for s in factors)
+    return [lax.reduce_sum(squares, range(x.ndim)) for squares in (lax.mul(x, x), *scaled)]
+
+
+def dtype_of(leaves: Sequence[Any]) -> np.dtype:
+    """The dtype of the leaves' norm."""
+    return np.finfo(precision.arithmetic_dtype(*map(precision.dtype_of, leaves))).dtype
+
+
+def scaled_norm(leaves: Sequence[Any], axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
+    """A power of two, and the norm of the leaves times it, which is in range."""
+    return _scaled_norm(spread(leaves, axis_name), True, leaves)
+
+
+def _totals(spread: Spread, leaves: Sequence[Any]) -> list[jax.Array]:
+    dtype = dtype_of(leaves)
+    # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
+    # leaves takes minutes to compile. On JAX 0.10's CPU back end it does so all the same.
+    sums = lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves])
+    return [spread.total([three[i] for three in sums], jnp.zeros((), dtype)) for i in range(3)]
+
+
+@jax.custom_batching.custom_vmap
+def _local_totals(leaves: Sequence[Any]) -> list[jax.Array]:
+    return _totals(spread(leaves, None), leaves)
+
+
+def _worth_joining(leaves: Sequence[Any], batched: Sequence[bool]) -> list[int]:
+    """The numbers of two or more leaves, or of none."""
+    if jax.device_count() > 1:  # A leaf may be sharded unseen, and joining would gather it.
+        return []
+    chosen, room = [], _MOST_JOINED_ELEMENTS
+    for i, leaf in enumerate(leaves):
+        known = batched[i] and jnp.isrealobj(leaf) and isinstance(leaf.size, int)  # Not symbolic.
+        if known and leaf.size <= min(_SMALL_LEAF_ELEMENTS, room):
+            chosen.append(i)
+            room -= leaf.size
+    return chosen if len(chosen) > 1 else []
+
+
+@_local_totals.def_vmap
+def _batched_totals(_: int, batched: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    """Under `vmap` XLA does the sums, in a launch for each leaf. So small leaves are joined."""
+    chosen = _worth_joining(leaves, batched[0])
+
+    def totals(leaves: Sequence[Any]) -> list[jax.Array]:
+        parts, dtype = dict(enumerate(leaves)), dtype_of(leaves)
+        small = [parts.pop(i).ravel().astype(dtype) for i in chosen]
+        arrays = [*parts.values(), *([jnp.concatenate(small)] if small else [])]
+        return _totals(spread(arrays, None), arrays)
+
+    axes = [0 if is_batched else None for is_batched in batched[0]]
+    return jax.vmap(totals, (axes,))(leaves), [True] * 3
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _scaled_norm(
+    spread: Spread, may_join: bool, leaves: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    join = may_join and not spread.axes and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
+    plain, shrunk, grown = _local_totals(list(leaves)) if join else _totals(spread, leaves)
+    limits = _RANGES[dtype_of(leaves)]
+
+    def pick(if_huge: Any, if_tiny: Any, otherwise: Any) -> jax.Array:
+        finite = jnp.where(plain < limits.tiny, if_tiny, otherwise)
+        return jnp.where(jnp.isinf(plain), if_huge, finite)
+
+    shift = pick(limits.shrink, limits.grow, jnp.ones_like(plain))
+    return shift, jnp.sqrt(pick(shrunk, grown, plain))
+
+
+@_scaled_norm.defjvp
+def _scaled_norm_jvp(spread: Spread, _: bool, primals: Any, tangents: Any) -> Any:
+    """Through the unit vector, since the derivatives of the three sums leave the range."""
+    # A `scan` drops this rule before a second derivative, which `custom_vmap` cannot take.
+    shift, norm = _scaled_norm(spread, False, *primals)
+    inverse, zero = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
+
+    def along(leaf: Any, tangent: Any) -> jax.Array:
+        if not precision.is_inexact(leaf):
+            return zero
+        unit = scaled(leaf, (shift, inverse))
+        return jnp.sum(jnp.conj(unit) * lax.convert_element_type(tangent, unit.dtype)).real
+
+    total = spread.total(list(map(along, *primals, *tangents)), zero)
+    return (shift, norm), (jnp.zeros_like(shift), total * shift)
+
+
+def scaled(leaf: Any, factors: Sequence[jax.Array]) -> jax.Array:
+    """Applies the factors in turn, since their product can be out of range."""
+    wide = precision.arithmetic_dtype(precision.dtype_of(leaf), *(f.dtype for f in factors))
+    return functools.reduce(lax.mul, [lax.convert_element_type(x, wide) for x in (leaf, *factors)])
+
+
+def numeric_leaves(tree: Any, name: str) -> list[Any]:
+    leaves = {path: x for path, x in _trees.by_path(tree).items() if not _trees.is_float0(x)}
+    for path, leaf in leaves.items():
+        if not _trees.is_numeric(leaf):
+            raise TypeError(f"`{name}{keystr(path)}` must be an array or None, but is {leaf!r}.")
+    return list(leaves.values())
+
+
+def gradient_leaves(grads: Any) -> list[Any]:
+    """The leaves that count in the norm of a clip or a guard."""
+    return [x for x in numeric_leaves(grads, "grads") if precision.is_inexact(x)]
+
+
+def global_norm(tree: Any, measure: Measure) -> jax.Array:
+    """`measure` is `scaled_norm`, or a faster function with its results."""
+    shift, norm = measure(numeric_leaves(tree, "updates"))
+    return norm / lax.stop_gradient(shift)

@@ -1,0 +1,242 @@
+"""Stores the moments of an optimizer's state in 8 or 16 bits."""
+
+import collections
+import functools
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
+
+from jaxfused import _trees
+from jaxfused.transforms import formats
+from jaxfused.transforms.common import noise, precision
+from jaxfused.transforms.formats import CompactState, minifloats
+
+# Each class's moments, and whether they can be negative. Saved states depend on this table.
+# AMSGrad would take the maximum of the noise, and centered RMSProp subtracts two moments.
+_MOMENTS: dict[str, dict[str, bool]] = {
+    "ScaleByAdamState": {"mu": True, "nu": False},
+    "ScaleByAdanState": {"m": True, "v": True, "n": False},
+    "ScaleByBeliefState": {"mu": True, "nu": False},
+    "ScaleByLionState": {"mu": True},
+    "ScaleByRmsState": {"nu": False},
+    "ScaleByRssState": {"sum_of_squares": False},
+    "TraceState": {"trace": True},
+    "MuonState": {"mu": True},
+    "ScaleByRmsWithCountState": {"nu": False},
+}
+_FEWEST_ELEMENTS = 4096  # Smaller leaves, such as biases, save little and stay float32.
+_SEED = 0xA5A5_0002
+
+
+def _is_known(node: Any) -> bool:
+    """By name, since optax does not export all of these classes."""
+    return type(node).__name__ in _MOMENTS and type(node).__module__.startswith("optax.")
+
+
+class _Moment(NamedTuple):
+    tree: Any
+    signed: bool
+    field: str
+    owner: int  # The same for the moments of one link.
+
+
+def _moments(state: Any) -> list[_Moment]:
+    return [
+        _Moment(getattr(node, field), signed, field, owner)
+        for owner, node in enumerate(filter(_is_known, jax.tree.leaves(state, is_leaf=_is_known)))
+        for field, signed in _MOMENTS[type(node).__name__].items()
+    ]
+
+
+def _with_moments(state: Any, moments: Iterable[Any]) -> Any:
+    rest = iter(moments)
+
+    def replace(node: Any) -> Any:
+        if not _is_known(node):
+            return node
+        return node._replace(**{field: next(rest) for field in _MOMENTS[type(node).__name__]})
+
+    return jax.tree.map(replace, state, is_leaf=_is_known)
+
+
+class _Limit(NamedTuple):
+    """The scales that a leaf's second moment asks for, and those that it may have."""
+
+    wanted: jax.Array
+    allowed: jax.Array
+
+
+# Under `jit`, so that leaves of one shape are traced once.
+@jax.jit
+def _limit(squares: jax.Array, old_scales: jax.Array) -> _Limit:
+    squares, group = squares.astype(jnp.float32), squares.shape[-1] // old_scales.shape[-1]
+    wanted = minifloats.scales_for(squares, group, signed=False)
+    return _Limit(wanted, minifloats.scale_limits(squares, old_scales))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _encode(
+    x: jax.Array, dtype: np.dtype, group: int | None, is_trace: bool, dither: Any, limit: Any
+) -> tuple[Any, Any]:
+    """A moment as it is stored, and its scales. Without `dither` it is rounded to nearest."""
+    if group is None and dtype != jnp.bfloat16:
+        return x.astype(dtype), None
+    x, signed = x.astype(jnp.float32), dtype == jnp.int8
+    if dither is None:
+        # The barrier keeps XLA from encoding a first state as it compiles, which takes minutes.
+        x = noise.from_bits(noise.bits_of(x) | lax.optimization_barrier(np.uint32(0)))
+    drawn = noise.NEAREST if dither is None else noise.draw(x, *dither)
+    if group is None:
+        return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None
+    scales = minifloats.scales_for(x, group, signed=signed)
+    if limit is not None:
+        scales = minifloats.scales_beside(scales, *limit) if signed else jnp.minimum(*limit)
+    codes, scales = minifloats.encode(x, drawn, scales, signed=signed)
+    return minifloats.without_plus_zero(codes, x) if is_trace else codes, scales
+
+
+_decode = jax.jit(minifloats.decode)
+
+
+def _encoded(
+    moment: _Moment, layouts: Any, key: noise.Key | None, limits: Mapping[KeyPath, _Limit]
+) -> tuple[Any, Any]:
+    """`layouts` gives a dtype and a group by path. Other leaves stay as they are."""
+    scales, salts = dict[KeyPath, Any](), noise.salts(moment.tree)
+
+    def encode(path: KeyPath, x: Any) -> Any:
+        if path in layouts:
+            how = *layouts[path], moment.field == "trace", key and (key, salts[path])
+            x, scales[path] = _encode(x, *how, limits.get(path))
+        return x
+
+    stored = jax.tree.map_with_path(encode, moment.tree)
+    return stored, jax.tree.map_with_path(lambda path, _: scales.get(path), moment.tree)
+
+
+def _takes_codes(x: Any, largest: int) -> bool:
+    return x.size >= _FEWEST_ELEMENTS and minifloats.group_of(x.shape, largest) is not None
+
+
+def _first_layouts(tree: Any, signed: bool, largest: int | None) -> dict[KeyPath, tuple[Any, Any]]:
+    """`largest` is the size of a full group, or None for bfloat16."""
+
+    def layout(x: Any) -> tuple[np.dtype, int | None]:
+        if largest and x.size < _FEWEST_ELEMENTS:
+            return np.dtype(np.float32), None
+        if largest and (group := minifloats.group_of(x.shape, largest)):
+            return np.dtype(np.int8 if signed else np.uint8), group
+        return np.dtype(jnp.bfloat16), None
+
+    leaves = _trees.by_path(formats.in_float32(tree)).items()
+    return {path: layout(x) for path, x in leaves if _trees.is_array(x) and x.dtype == jnp.float32}
+
+
+def _layouts(stored: Any, scales: Any) -> dict[KeyPath, tuple[Any, Any]]:
+    """Read from the state, since inside `shard_map` a leaf is smaller than `init` saw it."""
+    leaves = _trees.by_path(stored)
+    groups = {p: leaves[p].shape[-1] // x.shape[-1] for p, x in _trees.by_path(scales).items()}
+    return {
+        path: (np.dtype(x.dtype), groups.get(path))
+        for path, x in leaves.items()
+        if path in groups or (_trees.is_array(x) and x.dtype in (jnp.bfloat16, jnp.float32))
+    }
+
+
+def _packed(full: Any, encoded: list[tuple[Any, Any]], noise_step: jax.Array) -> CompactState:
+    stored, scales = zip(*encoded, strict=True)
+    return CompactState(noise_step, scales, _with_moments(full, stored))
+
+
+def _name(largest: int | None) -> str:
+    """Of a format. Saved states depend on it."""
+    return f"int8_in_groups_of_{largest}" if largest else "bfloat16"
+
+
+def _stored(state: CompactState) -> list[tuple[Any, Any]]:
+    """Each tree of moments with its scales."""
+    pairs = list(zip((x.tree for x in _moments(state.inner_state)), state.scales, strict=True))
+    for stored, scales in pairs:
+        scaled = _trees.by_path(scales)
+        for path, x in _trees.by_path(stored).items():
+            if path in scaled:
+                group = x.shape[-1] // scaled[path].shape[-1]
+                sizes = (
+                    n for n in minifloats.GROUP_SIZES if minifloats.group_of(x.shape, n) == group
+                )
+                formats.check_format(state, _name(group), *map(_name, sizes))
+            elif getattr(x, "dtype", None) == jnp.bfloat16 and _takes_codes(x, 4):
+                formats.check_format(state, _name(None))
+    return pairs
+
+
+def unpack(state: CompactState) -> Any:
+    """The inner state, with float32 moments."""
+
+    def decoded(stored: Any, scales: Any) -> Any:
+        by_path = _trees.by_path(scales)
+        return jax.tree.map_with_path(
+            lambda path, x: _decode(x, by_path[path]) if path in by_path else x,
+            formats.in_float32(stored),
+        )
+
+    return _with_moments(state.inner_state, (decoded(*pair) for pair in _stored(state)))
+
+
+def pack(full: Any, like: CompactState, noise_step: jax.Array, *, is_step: bool) -> CompactState:
+    """An inner state in the layout of `like`.
+
+    If it is one step on from `like`, it is rounded without bias and spikes are cut.
+    """
+    pairs, encoded = list(zip(_moments(full), _stored(like), strict=True)), []
+    limits: dict[int, dict[KeyPath, _Limit]] = collections.defaultdict(dict)
+    for moment, (_, scales) in pairs:
+        if is_step and not moment.signed:
+            leaves, scaled = _trees.by_path(moment.tree), _trees.by_path(scales)
+            limits[moment.owner] = {path: _limit(leaves[path], x) for path, x in scaled.items()}
+    for number, (moment, old) in enumerate(pairs):
+        key = noise.key(np.uint32(_SEED + number), noise_step) if is_step else None
+        encoded.append(_encoded(moment, _layouts(*old), key, limits[moment.owner]))
+    return type(like)(*_packed(full, encoded, noise_step))
+
+
+def _largest_group(moments: Any, group_size: Any) -> int | None:
+    name = moments if isinstance(moments, str) else getattr(moments, "__name__", str(moments))
+    if name not in ("int8", "bfloat16"):
+        raise ValueError(f"`moments` must be 'int8' or 'bfloat16', but is {moments!r}.")
+    if not isinstance(group_size, numbers.Integral) or group_size not in minifloats.GROUP_SIZES:
+        raise ValueError(f"`group_size` must be 32, 16, 8 or 4, but is {group_size!r}.")
+    return int(group_size) if name == "int8" else None
+
+
+def compact(
+    inner: optax.GradientTransformationExtraArgs, moments: DTypeLike, group_size: int
+) -> optax.GradientTransformationExtraArgs:
+    largest = _largest_group(moments, group_size)
+
+    def init(params: Any) -> CompactState:
+        full = formats.inner_state(CompactState, inner, params)
+        if not (found := _moments(full)):
+            raise ValueError(
+                "`compact` finds no moments in the state of `inner`. It knows those of "
+                f"{', '.join(_MOMENTS)}."
+            )
+        encoded = [_encoded(x, _first_layouts(x.tree, x.signed, largest), None, {}) for x in found]
+        return formats.named(_packed(full, encoded, formats.first_step()), _name(largest))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        formats.check_state(state, CompactState)
+        grads, weights = formats.in_float32((updates, params))
+        wide, full = inner.update(grads, unpack(state), weights, **extra_args)
+        rounded = precision.rounded_to(wide, updates if params is None else params)
+        return rounded, pack(full, state, state.noise_step + 1, is_step=True)
+
+    return optax.GradientTransformationExtraArgs(init, update)

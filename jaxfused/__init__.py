@@ -1,55 +1,43 @@
-"""optax's optimizers on in-place GPU kernels. Only the names below are public."""
+"""optax's optimizers on in-place GPU kernels. Only the names imported here are public."""
 
-# ruff: noqa: F403, F405
-import sys as _sys
 import typing as _typing
+
+import optax as _optax
+
+from jaxfused._explain import explain as explain
+from jaxfused._warnings import NotFusedWarning as NotFusedWarning
+from jaxfused.fusion import fuse as fuse
+from jaxfused.fusion import fuse_fn as fuse_fn
+from jaxfused.fusion import step as step
+from jaxfused.transforms.adagrad import adagrad as adagrad
+from jaxfused.transforms.adam import adam as adam
+from jaxfused.transforms.adam import adamw as adamw
+from jaxfused.transforms.adam import amsgrad as amsgrad
+from jaxfused.transforms.adam import scale_by_adam as scale_by_adam
+from jaxfused.transforms.adan import adan as adan
+from jaxfused.transforms.clipping import clip_by_global_norm as clip_by_global_norm
+from jaxfused.transforms.clipping import global_norm as global_norm
+from jaxfused.transforms.formats.compact import compact as compact
+from jaxfused.transforms.formats.conversion import from_compact as from_compact
+from jaxfused.transforms.formats.conversion import to_compact as to_compact
+from jaxfused.transforms.formats.conversion import upgrade as upgrade
+from jaxfused.transforms.formats.weights import master_weights as master_weights
+from jaxfused.transforms.formats.weights import stochastic_rounding as stochastic_rounding
+from jaxfused.transforms.guard import DynamicScale as DynamicScale
+from jaxfused.transforms.guard import skip_nonfinite as skip_nonfinite
+from jaxfused.transforms.lamb import lamb as lamb
+from jaxfused.transforms.lion import lion as lion
+from jaxfused.transforms.matrix.muon import muon as muon
+from jaxfused.transforms.rmsprop import rmsprop as rmsprop
+from jaxfused.transforms.sgd import set_to_zero as set_to_zero
+from jaxfused.transforms.sgd import sgd as sgd
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "DynamicScale",
-    "NotFusedWarning",
-    "adagrad",
-    "adam",
-    "adamw",
-    "adan",
-    "amsgrad",
-    "clip_by_global_norm",
-    "compact",
-    "explain",
-    "from_compact",
-    "fuse",
-    "fuse_fn",
-    "global_norm",
-    "lamb",
-    "lion",
-    "master_weights",
-    "muon",
-    "rmsprop",
-    "scale_by_adam",
-    "set_to_zero",
-    "sgd",
-    "skip_nonfinite",
-    "step",
-    "stochastic_rounding",
-    "to_compact",
-    "upgrade",
-]
-
-
-if _typing.TYPE_CHECKING:
-    from jaxfused._public import *
-else:
+if not _typing.TYPE_CHECKING:  # A type checker would take any name for one of ours.
+    __all__ = sorted(name for name, x in globals().items() if callable(x))
 
     def __getattr__(name: str) -> object:
-        """The code loads at the first use, since `jax.extend` brings parts of Pallas with it."""
-        if name not in __all__:
-            theirs = not name.startswith("_") and hasattr(_sys.modules.get("optax"), name)
-            hint = f". Use `optax.{name}`, which works with jaxfused." if theirs else ""
-            raise AttributeError(f"module 'jaxfused' has no attribute {name!r}{hint}")
-        from jaxfused import _public
-
-        return globals().setdefault(name, getattr(_public, name))
-
-    def __dir__() -> list[str]:
-        return [*__all__, *(name for name in globals() if name.startswith("__"))]
+        is_theirs = not name.startswith("_") and hasattr(_optax, name)
+        hint = f". Use `optax.{name}`, which works with jaxfused." if is_theirs else ""
+        raise AttributeError(f"module 'jaxfused' has no attribute {name!r}{hint}")

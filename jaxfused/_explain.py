@@ -12,10 +12,10 @@ import jax
 import optax
 
 from jaxfused import _trees
+from jaxfused._types import Leaf, Operand, Params, PyTree, State, Updates
 from jaxfused._warnings import NotFusedWarning
-from jaxfused.fusion import report
-from jaxfused.fusion.report import LaunchFacts
-from jaxfused.fusion.tracing.transformation import checked
+from jaxfused.fusion import checked, report
+from jaxfused.internals import jaxprs
 from jaxfused.pallas import devices, probe
 from jaxfused.transforms.matrix import muon
 
@@ -28,7 +28,7 @@ def _dtypes(names: Sequence[str]) -> str:
     return " + ".join(f"{n} x {name}" for name, n in collections.Counter(names).items()) or "-"
 
 
-def _row(number: int, launch: LaunchFacts) -> tuple[str, ...]:
+def _row(number: int, launch: report.LaunchFacts) -> tuple[str, ...]:
     writes = _dtypes(launch.writes)
     if launch.writes:
         places = {0: "fresh", len(launch.writes): "in place"}
@@ -59,7 +59,7 @@ class Explanation:
         symmetric_products: How many of Muon's products take their own kernel on this machine's GPU.
     """
 
-    launches: tuple[LaunchFacts, ...]
+    launches: tuple[report.LaunchFacts, ...]
     parameters: int
     not_fused: tuple[str, ...]
     runs_here: bool
@@ -125,16 +125,18 @@ class Explanation:
         return cells([self._title()], "p") + table + cells(self._notes(), "p")
 
 
-def _is_dynamic(leaf: Any) -> bool:
+def _is_dynamic(leaf: Leaf) -> bool:
     return _trees.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _trace_optimizer(tx: optax.GradientTransformation, params: Any, **extra_args: Any) -> Any:
+def _trace_optimizer(tx: optax.GradientTransformation, params: Params, **extra_args: Any) -> Any:
     """An unchanged optax step, with gradients like the parameters, that donates what it can."""
     params, tx = jax.tree.map(lambda x: x if _is_dynamic(x) else None, params), checked(tx)
     dynamic = {k: x for k, x in extra_args.items() if all(map(_is_dynamic, jax.tree.leaves(x)))}
 
-    def train_step(params: Any, state: Any, grads: Any, dynamic: Any) -> tuple[Any, Any]:
+    def train_step(
+        params: Params, state: State, grads: Updates, dynamic: PyTree
+    ) -> tuple[Any, Any]:
         updates, state = tx.update(grads, state, params, **extra_args | dynamic)
         return optax.apply_updates(params, updates), state
 
@@ -149,22 +151,15 @@ def _trace_function(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # Equinox's `jit` shows up in a jaxpr as one call, which says what is donated.
     arrays, skeleton = _trees.split((args, kwargs), _is_dynamic)
 
-    def call(*arrays: Any) -> list[Any]:
+    def call(*arrays: Operand) -> list[Any]:
         args, kwargs = skeleton.fill(arrays)
         result = fn(*args, **kwargs)
         given = set(map(id, arrays))
         changed = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in given]
         return list(filter(_trees.is_array, changed + jax.tree.leaves(result)))
 
-    jaxpr = jax.make_jaxpr(call)(*arrays).jaxpr
-    donated = {
-        id(var)
-        for eqn in jaxpr.eqns
-        for var, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
-        if is_donated
-    }
-    numbers = [i for i, var in enumerate(jaxpr.invars) if id(var) in donated]
-    return jax.jit(call, donate_argnums=numbers).trace(*arrays)
+    donated = jaxprs.donated_to_calls(jax.make_jaxpr(call)(*arrays).jaxpr)
+    return jax.jit(call, donate_argnums=donated).trace(*arrays)
 
 
 def _makes_a_transformation(target: Any) -> bool:
@@ -180,6 +175,11 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     `explain(tx, params, **extra_args)` explains `tx.update` and `optax.apply_updates` under one
     `jit`, with parameters and state donated. `explain(jitted_train_step, *args)` explains a whole
     step as it is. Arrays may be `jax.ShapeDtypeStruct`s.
+
+    Args:
+        target: A gradient transformation, or a function such as a jitted train step.
+        *args: The parameters for a transformation, or else the function's arguments.
+        **kwargs: Extra arguments of `update`, or else the function's keyword arguments.
 
     >>> tx = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(1e-3))
     >>> plan = jaxfused.explain(tx, {"w": jnp.ones((64, 64)), "b": jnp.ones(64)})
@@ -213,6 +213,6 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         found.parameters or sum(launch.elements for launch in found.launches),
         tuple(found.not_fused),
         runs_here=bool(devices.gpus()) and probe.failure() is None,
-        groups=muon.find(traced.args_info if is_tx else (args, kwargs)),
+        groups=muon.groups_in(traced.args_info if is_tx else (args, kwargs)),
         symmetric_products=found.symmetric_products,
     )

@@ -1,44 +1,64 @@
-"""The operations, in plain `jnp`, that the storage formats need beyond elementwise arithmetic.
+"""Functions in plain `jnp` that the planner recognizes, and treats as single operations.
 
-A group is a run of neighbours along the last axis.
+Each runs anywhere as it is written. It shows in a jaxpr as a `jit` call named `jaxfused_<name>`.
+A group is a run of neighbours along the last axis, such as the 32 elements that share a scale.
 """
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxfused._types import Equation, Leaf
+
+_NAMES = {f"jaxfused_{x}": x for x in ("group_max", "repeat", "position", "once", "opaque")}
 
 
-def _whole_groups(x: jax.Array, group: int) -> Any:
-    """The sharding in `x`'s type, but with its last axis whole if a shard would split a group."""
-    sharding = jax.typeof(x).sharding
-    ways = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[-1]))
-    if x.shape[-1] // group % ways == 0:
-        return sharding
-    return sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None))
+def named(name: str, fn: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`fn` as the intrinsic with this name."""
+
+    def call(*args: Any) -> Any:
+        return fn(*args)
+
+    call.__name__ = f"jaxfused_{name}"
+    return jax.jit(call, static_argnums=static)
 
 
-def _resharded(x: jax.Array, sharding: Any) -> jax.Array:
-    return x if jax.typeof(x).sharding.spec == sharding.spec else jax.reshard(x, sharding)
+def name_of(eqn: Equation) -> str:
+    """The name of the intrinsic that an equation calls, or else of its primitive."""
+    name = eqn.primitive.name
+    return _NAMES.get(eqn.params["name"], name) if name == "jit" else name
 
 
-def sharded_like(x: Any, like: Any) -> Any:
-    """`x` with the sharding in the type of `like`, as on an Explicit mesh."""
-    own, sharding = jax.typeof(x).sharding, jax.typeof(like).sharding
+def opaque(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a call that the planner does not inline, so that it runs whole between launches."""
+    return named("opaque", fn)
+
+
+def _resharded(x: jax.Array, sharding: NamedSharding) -> jax.Array:
+    own = jax.typeof(x).sharding
     if own.spec.partitions == sharding.spec.partitions:
         return x
     return jax.reshard(x, own.update(spec=sharding.spec) if sharding.mesh.empty else sharding)
 
 
+def sharded_like(x: Leaf, like: Leaf) -> jax.Array:
+    """`x` with the sharding in the type of `like`, as on an Explicit mesh."""
+    return _resharded(x, jax.typeof(like).sharding)
+
+
 def group_max(x: jax.Array, group: int) -> jax.Array:
     """The largest element of each group."""
-    grouped = _resharded(x, _whole_groups(x, group)).reshape(*x.shape[:-1], -1, group)
-    return lax.reduce_max(grouped, (x.ndim,))
+    sharding = jax.typeof(x).sharding
+    ways = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(sharding.spec[-1]))
+    if x.shape[-1] // group % ways:  # A shard would split a group.
+        x = _resharded(x, sharding.update(spec=PartitionSpec(*sharding.spec[:-1], None)))
+    return lax.reduce_max(x.reshape(*x.shape[:-1], -1, group), (x.ndim,))
 
 
 def repeat(x: jax.Array, group: int) -> jax.Array:
@@ -47,13 +67,11 @@ def repeat(x: jax.Array, group: int) -> jax.Array:
 
 
 def repeat_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    """A value of each group, for each element of `like`."""
+    """From one value a group to one for each element of `like`."""
     return sharded_like(repeat(x, like.shape[-1] // x.shape[-1]), like)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def jaxfused_position(shape: tuple[int, ...], sharding: Any) -> jax.Array:
-    """The planner knows this call by its name. It has no operands that `vmap` could change."""
+def _position(shape: tuple[int, ...], sharding: NamedSharding | None) -> jax.Array:
     # Not one long range, which XLA could not shard.
     terms = (
         lax.broadcasted_iota(np.uint32, shape, axis, out_sharding=sharding)
@@ -63,18 +81,18 @@ def jaxfused_position(shape: tuple[int, ...], sharding: Any) -> jax.Array:
     return sum(terms, jnp.uint32(0))
 
 
+def _once(bits: jax.Array) -> jax.Array:
+    # JAX 0.10 ignores the barrier on a CPU, but repeats no division there.
+    return lax.optimization_barrier(bits // lax.optimization_barrier(np.uint32(1)))
+
+
+_named_position = named("position", _position, static=(0, 1))  # No operand for `vmap` to change.
+# These uint32, computed once for all their uses. XLA may otherwise compute a value again for each
+# use, with other fused multiply-adds. The high and low bits of a weight would then disagree.
+once = named("once", _once)
+
+
 def position(like: jax.Array) -> jax.Array:
     """Each element's index in the whole flattened array, modulo 2^32."""
     sharding = jax.typeof(like).sharding
-    return jaxfused_position(like.shape, sharding if any(sharding.spec) else None)
-
-
-@jax.jit
-def jaxfused_once(bits: jax.Array) -> jax.Array:
-    """These uint32, computed once for all their uses. The planner knows this call by its name.
-
-    XLA may compute a value again for each use, with other fused multiply-adds. Two halves of a
-    number would then disagree on a carry. JAX 0.10 ignores the barrier on a CPU, but repeats no
-    division there.
-    """
-    return lax.optimization_barrier(bits // lax.optimization_barrier(np.uint32(1)))
+    return _named_position(like.shape, sharding if any(sharding.spec) else None)

@@ -8,25 +8,29 @@ import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
+from jaxfused._types import Leaf, Operand, PyTree, State, Updates
 
-def is_array(leaf: Any) -> bool:
+T = TypeVar("T")
+
+
+def is_array(leaf: Leaf) -> bool:
     """Whether a leaf is an array that holds data, which a `float0` gradient does not."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm" and not is_float0(leaf)
     return isinstance(leaf, jax.Array) and not is_float0(leaf)
 
 
-def is_float0(leaf: Any) -> bool:
+def is_float0(leaf: Leaf) -> bool:
     """Whether a leaf is what `jax.grad` returns for an integer or boolean."""
     return getattr(leaf, "dtype", None) == jax.dtypes.float0
 
 
-def is_numeric(leaf: Any) -> bool:
+def is_numeric(leaf: Leaf) -> bool:
     """Whether a leaf is an array or a Python number."""
     return is_array(leaf) or isinstance(leaf, int | float | complex)
 
 
-def is_function(tree: Any) -> bool:
+def is_function(tree: PyTree) -> bool:
     """Whether an argument is a function of a tree. An Equinox module of options is not."""
     return callable(tree) and all(map(callable, jax.tree.leaves(tree) or [None]))
 
@@ -41,15 +45,15 @@ class Skeleton:
     structure: Any
     leaves: list[Any]
 
-    def fill(self, arrays: Sequence[Any]) -> Any:
+    def fill(self, arrays: Sequence[Operand]) -> Any:
         rest = iter(arrays)
         return self.structure.unflatten([next(rest) if x is _ARRAY else x for x in self.leaves])
 
 
-def split(tree: Any, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
+def split(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
     """A tree's arrays, and the rest of it."""
 
-    def static(leaf: Any) -> Any:
+    def static(leaf: Leaf) -> Any:
         if is_dynamic(leaf):
             return _ARRAY
         # A `float0` leaf holds no data, even as a tracer.
@@ -59,11 +63,11 @@ def split(tree: Any, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[list
     return list(filter(is_dynamic, leaves)), Skeleton(structure, list(map(static, leaves)))
 
 
-def by_path(tree: Any) -> dict[KeyPath, Any]:
+def by_path(tree: PyTree) -> dict[KeyPath, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def check_shapes(grads: Any, other: Any, name: str, *, per_example: bool = False) -> None:
+def check_shapes(grads: Updates, other: PyTree, name: str, *, per_example: bool = False) -> None:
     """Raises unless each gradient has the shape of the leaf at its path in `other`, if any.
 
     With `per_example` a gradient may have leading axes too, as differential privacy needs.
@@ -80,7 +84,7 @@ def check_shapes(grads: Any, other: Any, name: str, *, per_example: bool = False
             )
 
 
-def check_paths(grads: Any, other: Any, name: str) -> None:
+def check_paths(grads: Updates, other: PyTree, name: str) -> None:
     """Raises unless `other` has a leaf for each gradient, and each of its arrays one or None."""
     others = by_path(other)
     given = dict(jax.tree.leaves_with_path(grads, is_leaf=lambda x: x is None))
@@ -98,11 +102,18 @@ def check_paths(grads: Any, other: Any, name: str) -> None:
             )
 
 
-T = TypeVar("T")
-
-
 def even_parts(items: list[T], most: int) -> Iterator[list[T]]:
     """As few parts as hold the items, in order, with at most `most` in each."""
     count = -(-len(items) // most)
     for i in range(count):
         yield items[i * len(items) // count : (i + 1) * len(items) // count]
+
+
+def check_state(state: State, fits: bool, owner: str, cure: str = "") -> None:
+    """Raises unless a state `fits` the transformation that got it."""
+    if not fits:
+        held = "an array" if is_array(state) else f"a {type(state).__name__}"
+        raise TypeError(
+            f"`state` must come from the `init` of {owner}, but has {held} in its place. "
+            f"The order is `update(grads, state, params)`. {cure}".rstrip()
+        )

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import inspect
 import re
 import subprocess
 import sys
@@ -13,65 +14,73 @@ import pytest
 
 import jaxfused
 from jaxfused import __main__ as command
-from jaxfused import _public
 from jaxfused.pallas import devices, probe
 from tests.support.pages import ROOT
 
-SOURCES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
-    for path in (ROOT / "jaxfused").rglob("*.py")
-    if path.stem != "__init__"
-}
-# The packages that each may import. The private modules at the top serve all of them.
-BELOW = {
-    "internals": set(),
-    "transforms": set(),
-    "pallas": {"internals"},
-    "fusion": {"internals", "pallas"},
-    "_api": {"internals", "fusion", "transforms"},
-    "bench": set(),
-}
+PACKAGE = ROOT / "jaxfused"
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
+PUBLIC = {name: getattr(jaxfused, name) for name in jaxfused.__all__}
 
 
-def imports_of(module):
-    for node in ast.walk(ast.parse(SOURCES[module])):
+def file_of(module):
+    stem = "/".join(module.split(".")[1:])
+    files = f"{stem}.py", f"{stem}/__init__.py".lstrip("/")
+    return next((x for x in files if x in SOURCES and module.split(".")[0] == "jaxfused"), None)
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(SOURCES[file])):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (file_of(alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+            assert not node.level, f"{file} has a relative import"
+            yield from (
+                file_of(f"{node.module}.{x.name}") or file_of(node.module) for x in node.names
+            )
 
 
-def test_imports_run_one_way():
-    graph = {module: set(imports_of(module)) & set(SOURCES) for module in SOURCES}
+def test_every_module_imports_as_the_architecture_page_says():
+    section = (ROOT / "docs" / "architecture.md").read_text().split("## Who knows what")[1]
+    rows = re.findall(r"^\| ([a-z]+) \| (.*) \| .* \|(.*)\|$", section, re.MULTILINE)
+    parts = {place: part for part, places, _ in rows for place in re.findall("`(.*?)`", places)}
+
+    def part_of(file):
+        return parts[max((place for place in parts if file.startswith(place)), key=len)]
+
+    graph = {file: set(imports_of(file)) - {None} for file in SOURCES}
     graphlib.TopologicalSorter(graph).prepare()
-    crossings = {(a.split(".")[1], b.split(".")[1]) for a in graph for b in graph[a]}
-    between = {(a, b) for a, b in crossings if a != b and a in BELOW and b in BELOW}
-    assert between == {(a, b) for a in BELOW for b in BELOW[a]}
+    found = {(part_of(a), part_of(b)) for a in graph for b in graph[a] if part_of(a) != part_of(b)}
+    assert found == {(a, b) for a, _, others in rows for b in re.findall(r"\w+", others)}
 
 
 def test_private_jax_stands_in_one_place():
-    private = re.compile(r"\._src\b|\bf_locals\b|[(, ]_[a-z_]+=")
-    users = {module.split(".")[1] for module, text in SOURCES.items() if private.search(text)}
-    assert users == {"internals"}
+    private = re.compile(
+        r"\._src\b|\bf_locals\b|[(, ]_[a-z_]+=|xla_client|module_context|manual_axis_type"
+        r"|get_bind_params|\.ctx\.manager|(?<!self)\._(?!_|replace|fields|make)[a-z]"
+    )
+    code = {file: re.sub(r"jaxfused\._\w+", "", text) for file, text in SOURCES.items()}
+    assert {file.split("/")[0] for file in code if private.search(code[file])} == {"internals"}
 
 
 def test_the_exports_are_the_documented_names():
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
     documented = set(re.findall(r"`(\w+)[(`]", " ".join(rows)))
-    exported = {name for name in dir(jaxfused) if not name.startswith("_")}
-    assert exported == {name for name in dir(_public) if not name.startswith("_")}
-    assert exported <= documented
-    assert all(getattr(jaxfused, name).__doc__ for name in exported)
+    assert PUBLIC.keys() == set(re.findall(r" as ([^_]\w*)", SOURCES["__init__.py"]))
+    assert PUBLIC.keys() <= documented
     with pytest.raises(AttributeError, match="adamx"):
         _ = jaxfused.adamx
 
 
-def test_importing_loads_nothing_and_making_an_optimizer_starts_no_back_end():
+@pytest.mark.parametrize("name", sorted(PUBLIC.keys() - {"NotFusedWarning"}))
+def test_a_docstring_describes_each_argument(name):
+    section = inspect.getdoc(PUBLIC[name]).split("Args:\n")[1].split("\n\n")[0]
+    described = re.findall(r"^    \**(\w+):", section, re.MULTILINE)
+    assert described == list(inspect.signature(PUBLIC[name]).parameters)
+
+
+def test_importing_and_making_an_optimizer_start_no_back_end_and_load_no_gpu_module():
     code = """
 import sys, optax
-before = set(sys.modules)
-import jaxfused
-assert set(sys.modules) - before == {"jaxfused"}
 from jaxfused import *
 optax.chain(clip_by_global_norm(1.0), adamw(1e-3))
 from jax._src import xla_bridge

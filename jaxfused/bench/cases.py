@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfused._types import PyTree
 from jaxfused.bench import formats, moves, perceptrons, timing, torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
@@ -118,7 +119,7 @@ class LoopCase:
 
 
 def _keeping_loss(step: Callable[..., Any]) -> Callable[..., Any]:
-    def run(carry: Any, inputs: jax.Array) -> Any:
+    def run(carry: PyTree, inputs: jax.Array) -> Any:
         state, count, first, early = carry
         state, loss = step(state, inputs)
         return (

@@ -11,6 +11,7 @@ import jax
 import optax
 
 import jaxfused
+from jaxfused._types import PyTree
 from jaxfused.bench import trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
@@ -22,7 +23,7 @@ _FORMATS: dict[str, Callable[[Any], Any]] = {
 NAMES = tuple(_FORMATS)
 
 
-def _bytes(tree: Any) -> int:
+def _bytes(tree: PyTree) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxfused._types import Params, PyTree
 from jaxfused.bench import trees
 from jaxfused.bench.perceptrons import Training
 
@@ -19,7 +20,7 @@ def _normalized(x: jax.Array, gain: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(mean_square + 1e-6).astype(x.dtype) * (1 + gain[None, None])
 
 
-def loss(params: Any, tokens: jax.Array) -> jax.Array:
+def loss(params: Params, tokens: jax.Array) -> jax.Array:
     x = params["embedding"][tokens]
     for before, between, *projections, output, gate, up, down in params["layers"]:
         y = _normalized(x, before)
@@ -31,7 +32,9 @@ def loss(params: Any, tokens: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
 
-def step(tx: optax.GradientTransformation, carry: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+def step(
+    tx: optax.GradientTransformation, carry: PyTree, tokens: jax.Array
+) -> tuple[Any, jax.Array]:
     params, state = carry
     value, grads = jax.value_and_grad(loss)(params, tokens)
     updates, state = tx.update(grads, state, params)

@@ -12,16 +12,18 @@ import multiprocessing
 import os
 import pathlib
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
 import optax
 
+from jaxfused._types import Params
 from jaxfused.bench import llama, workloads
 
 
-def _muon(library: Any) -> optax.GradientTransformation:
-    def matrices(params: Any) -> Any:
+def _muon(library: ModuleType) -> optax.GradientTransformation:
+    def matrices(params: Params) -> Any:
         numbers = optax.contrib.MuonDimensionNumbers()
         layers = jax.tree.map(lambda x: numbers if x.ndim == 2 else None, params["layers"])
         return dict.fromkeys(params) | {"layers": layers}
@@ -29,7 +31,7 @@ def _muon(library: Any) -> optax.GradientTransformation:
     return getattr(library, "contrib", library).muon(1e-2, muon_weight_dimension_numbers=matrices)
 
 
-def _named(name: str, library: Any) -> optax.GradientTransformation:
+def _named(name: str, library: ModuleType) -> optax.GradientTransformation:
     return getattr(library, name)(1e-4)
 
 

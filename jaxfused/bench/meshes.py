@@ -6,6 +6,8 @@ from typing import Any, Literal
 import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jaxfused._types import Leaf, PyTree
+
 Mode = Literal["auto", "explicit", "shard-map", "pmap"]
 
 AXIS = "devices"
@@ -16,17 +18,17 @@ def _mesh(mode: Mode) -> jax.sharding.Mesh:
     return jax.make_mesh((1,), (AXIS,), (kind,), devices=jax.devices()[:1])
 
 
-def _spec(x: Any) -> PartitionSpec:
+def _spec(x: Leaf) -> PartitionSpec:
     return PartitionSpec(AXIS) if x.ndim else PartitionSpec()
 
 
-def place(tree: Any, mode: Mode | None) -> Any:
+def place(tree: PyTree, mode: Mode | None) -> Any:
     """Arrays or their types, sharded along their first axis; for `pmap`, along a new one."""
     if mode is None:
         return tree
     mesh = _mesh(mode)
 
-    def put(x: Any) -> Any:
+    def put(x: Leaf) -> Any:
         if isinstance(x, jax.Array):
             x = x[None] if mode == "pmap" else x
             return jax.device_put(x, NamedSharding(mesh, _spec(x)))
@@ -36,7 +38,7 @@ def place(tree: Any, mode: Mode | None) -> Any:
     return jax.tree.map(put, tree)
 
 
-def spread(fn: Callable[..., Any], args: Any, mode: Mode | None) -> Callable[..., Any]:
+def spread(fn: Callable[..., Any], args: PyTree, mode: Mode | None) -> Callable[..., Any]:
     """`fn`, whose result is like its first argument, for arguments from `place`."""
     if mode == "pmap":
         return jax.pmap(fn, AXIS, devices=jax.devices()[:1])

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxfused._types import Params, PyTree, State
 from jaxfused.bench import trees
 
 DEEP = (768, *(3072, 768) * 12)  # The widths of GPT-2's feed-forward layers.
@@ -18,7 +19,7 @@ class Training(NamedTuple):
     """`state, loss = step(state, inputs)`."""
 
     step: Callable[[Any, jax.Array], tuple[Any, jax.Array]]
-    state: Any
+    state: State
     inputs: jax.Array
 
 
@@ -30,10 +31,10 @@ def _loss(layers: Sequence[Callable[[jax.Array], jax.Array]], inputs: jax.Array)
 
 
 def plain(tx: optax.GradientTransformation, seed: Any = 0) -> Training:
-    def loss(params: Any, inputs: jax.Array) -> jax.Array:
+    def loss(params: Params, inputs: jax.Array) -> jax.Array:
         return _loss([lambda x, w=w, b=b: x @ w + b for w, b in params], inputs)
 
-    def step(carry: Any, inputs: jax.Array) -> tuple[Any, jax.Array]:
+    def step(carry: PyTree, inputs: jax.Array) -> tuple[Any, jax.Array]:
         params, state = carry
         value, grads = jax.value_and_grad(loss)(params, inputs)
         updates, state = tx.update(grads, state, params)
@@ -64,7 +65,7 @@ def nnx(tx: optax.GradientTransformation) -> Training:
     model = nnx.Sequential(*(nnx.Linear(m, n, dtype=jnp.bfloat16, rngs=rngs) for m, n in sides))
     graph, state = nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
 
-    def step(state: Any, inputs: jax.Array) -> tuple[Any, jax.Array]:
+    def step(state: State, inputs: jax.Array) -> tuple[Any, jax.Array]:
         model, optimizer = nnx.merge(graph, state, copy=True)
         value, grads = nnx.value_and_grad(lambda model: _loss(model.layers, inputs))(model)
         optimizer.update(model, grads)
@@ -79,7 +80,7 @@ def equinox(tx: optax.GradientTransformation) -> Training:
     def loss(model: Any, inputs: jax.Array) -> jax.Array:
         return _loss(list(map(jax.vmap, optax.tree.cast(model, jnp.bfloat16))), inputs)
 
-    def step(carry: Any, inputs: jax.Array) -> tuple[Any, jax.Array]:
+    def step(carry: PyTree, inputs: jax.Array) -> tuple[Any, jax.Array]:
         model, state = carry
         value, grads = eqx.filter_value_and_grad(loss)(model, inputs)
         updates, state = tx.update(grads, state, model)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfused._types import PyTree
 from jaxfused.bench import meshes
 
 # The host spends milliseconds on a call with hundreds of buffers. Short calls are therefore made
@@ -32,8 +33,8 @@ class Contestant:
 def calling(
     step: Callable[..., Any],
     calls: int,
-    carry: Any,
-    constants: Any,
+    carry: PyTree,
+    constants: PyTree,
     outcome: Callable[[Any], list[jax.Array]],
 ) -> Contestant:
     """A contestant whose steps take this many calls of `carry = step(carry, *constants)`."""
@@ -53,7 +54,7 @@ class Program:
     def __init__(
         self,
         step: Callable[..., Any],
-        args: Any,
+        args: PyTree,
         steps: int,
         *,
         loop: bool,
@@ -62,8 +63,8 @@ class Program:
     ) -> None:
         step = meshes.spread(step, args, mode)
 
-        def looped(carry: Any, *constants: Any) -> Any:
-            def body(_: jax.Array, values: Any) -> Any:
+        def looped(carry: PyTree, *constants: PyTree) -> Any:
+            def body(_: jax.Array, values: PyTree) -> Any:
                 # Without the barrier XLA would hoist the gradients' norm out of the loop.
                 carry, constants = lax.optimization_barrier(values)
                 return step(carry, *constants), constants
@@ -86,7 +87,7 @@ class Program:
         return self._compiled.as_text() or ""
 
     def enter(
-        self, carry: Any, constants: Any, outcome: Callable[[Any], list[jax.Array]]
+        self, carry: PyTree, constants: PyTree, outcome: Callable[[Any], list[jax.Array]]
     ) -> Contestant:
         carry, constants = meshes.place((carry, constants), self._mode)
         memory = self._compiled.memory_analysis()

@@ -3,6 +3,7 @@
 import dataclasses
 import typing
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxfused
+from jaxfused._types import Params, PyTree, Updates
 from jaxfused.bench import meshes
 from jaxfused.bench.torch_peer import Peer
 
@@ -35,8 +37,8 @@ class Workload:
     torch: Peer | None = None
 
 
-def unchanged(tx: Any) -> Step:
-    def run(carry: Any, grads: Any) -> Any:
+def unchanged(tx: optax.GradientTransformation) -> Step:
+    def run(carry: PyTree, grads: Updates) -> Any:
         params, state = carry
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state
@@ -53,21 +55,21 @@ def _named(name: str, *args: Any, **options: Any) -> Callable[[], dict[str, Step
 
 
 def clip_adamw(
-    library: Any, wrap: Callable[[Any], Any] = lambda tx: tx, **clip_options: Any
+    library: ModuleType, wrap: Callable[[Any], Any] = lambda tx: tx, **clip_options: Any
 ) -> optax.GradientTransformation:
     adamw = wrap(library.adamw(_RATE, weight_decay=_WEIGHT_DECAY))
     return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
 
 
-def plain_adamw(library: Any) -> optax.GradientTransformation:
+def plain_adamw(library: ModuleType) -> optax.GradientTransformation:
     return library.adamw(_RATE, weight_decay=_WEIGHT_DECAY)
 
 
-def plain_sgd(library: Any) -> optax.GradientTransformation:
+def plain_sgd(library: ModuleType) -> optax.GradientTransformation:
     return library.sgd(_SGD_RATE)
 
 
-def momentum_sgd(library: Any) -> optax.GradientTransformation:
+def momentum_sgd(library: ModuleType) -> optax.GradientTransformation:
     return library.sgd(_SGD_RATE, 0.9)
 
 
@@ -110,11 +112,11 @@ def _logged() -> dict[str, Step]:
     """The same code, with optax's optimizer, under plain `jit` and under `fuse_fn`."""
     tx = clip_adamw(optax)
 
-    def init(params: Any) -> Any:
+    def init(params: Params) -> Any:
         norms = [jnp.zeros(()) for _ in range(3)]
         return params, tx.init(params), jax.tree.map(jnp.copy, params), norms
 
-    def run(carry: Any, grads: Any) -> Any:
+    def run(carry: PyTree, grads: Updates) -> Any:
         params, state, average, _ = carry
         updates, state = tx.update(grads, state, params)
         params = optax.apply_updates(params, updates)
@@ -126,7 +128,7 @@ def _logged() -> dict[str, Step]:
 
 
 def _under_mesh(mode: meshes.Mode) -> Callable[[], dict[str, Step]]:
-    def placed(tx: Any) -> Step:
+    def placed(tx: optax.GradientTransformation) -> Step:
         init, run, _ = unchanged(tx)
         if mode == "pmap":
             return Step(init, lambda carry, g: run(carry, jax.lax.pmean(g, meshes.AXIS)), mode)
@@ -146,8 +148,8 @@ def _missed(wrap: Callable[[Any], Any]) -> Callable[[], dict[str, Step]]:
 
 
 def _logged_updates() -> dict[str, Step]:
-    def logging(tx: Any) -> Step:
-        def run(carry: Any, grads: Any) -> Any:
+    def logging(tx: optax.GradientTransformation) -> Step:
+        def run(carry: PyTree, grads: Updates) -> Any:
             params, state, _ = carry
             updates, state = tx.update(grads, state, params)
             return optax.apply_updates(params, updates), state, optax.tree.norm(updates)
@@ -159,7 +161,7 @@ def _logged_updates() -> dict[str, Step]:
 
 def _lookahead() -> dict[str, Step]:
     def synced(step: Step) -> Step:
-        def init(params: Any) -> Any:
+        def init(params: Params) -> Any:
             return step.init(optax.LookaheadParams(params, jax.tree.map(jnp.copy, params)))
 
         return step._replace(init=init)

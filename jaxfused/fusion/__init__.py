@@ -1,1 +1,13 @@
-"""Turns a function's jaxpr into a plan of launches, and chooses how it runs. Private."""
+"""Runs a JAX function on the kernels, in three phases: `tracing`, `planning` and `lowering`.
+
+The rest of the package uses only the names below.
+"""
+
+# ruff: noqa: F401
+from jaxfused.fusion import report, watch
+from jaxfused.fusion.lowering import rule  # It registers the primitive's lowering.
+from jaxfused.fusion.lowering.symmetric import symmetric_product
+from jaxfused.fusion.route import Implementation, check_implementation
+from jaxfused.fusion.tracing.function import fuse_fn, memoized
+from jaxfused.fusion.tracing.initial_state import as_one_program
+from jaxfused.fusion.tracing.transformation import checked, fit_for_cond, fuse, optimizer, step

@@ -1,4 +1,4 @@
-"""The primitive that holds a fused function as a jaxpr, and its rules but for the lowering."""
+"""The primitive that holds a fused function as a jaxpr, with all its rules except lowering."""
 
 import dataclasses
 import functools
@@ -10,10 +10,10 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
+from jaxfused._types import Equation, Jaxpr, Operand
 from jaxfused._warnings import warn
 from jaxfused.fusion import report
-from jaxfused.fusion import route as routes
-from jaxfused.fusion.route import Route
+from jaxfused.fusion.route import Implementation, Route
 from jaxfused.internals import jaxprs
 
 fused_p = core.Primitive("jaxfused")
@@ -22,11 +22,11 @@ fused_p.def_effectful_abstract_eval(lambda *_, jaxpr, route: (list(jaxpr.out_ava
 
 
 def impose(
-    jaxpr: Any, implementation: routes.Implementation, *, spared: core.Primitive | None = None
+    jaxpr: Jaxpr, implementation: Implementation, *, spared: core.Primitive | None = None
 ) -> Any:
     """The jaxpr with everything inside it that has a route set to this implementation."""
 
-    def change(eqn: Any) -> dict[str, Any]:
+    def change(eqn: Equation) -> dict[str, Any]:
         route = None if eqn.primitive is spared else eqn.params.get("route")
         if not isinstance(route, Route) or route.implementation == implementation:
             return {}
@@ -35,17 +35,19 @@ def impose(
     return jaxprs.map_params(jaxpr, change)
 
 
-def as_function(closed: Any, route: Route) -> Callable[..., list[Any]]:
+def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
     """A traced function, fused where it can be. The outermost explicit choice wins."""
     if route.implementation is not None:
         closed = impose(closed, route.implementation)
     elif any(
-        eqn.primitive is fused_p and eqn.params["route"].implementation == "pallas"
+        eqn.primitive is fused_p and eqn.params["route"].is_forced
         for eqn in jaxprs.equations(closed)
     ):
         route = dataclasses.replace(route, implementation="pallas")
     if not jaxprs.is_pure(closed):
-        return lambda *args: report.mark(core.jaxpr_as_fun(closed)(*args), route, routes.EFFECTS)
+        return lambda *args: report.mark_missed(
+            core.jaxpr_as_fun(closed)(*args), route, report.EFFECTS
+        )
     jaxpr = jaxprs.lift_consts(closed)
     return lambda *args: fused_p.bind(*args, *closed.consts, jaxpr=jaxpr, route=route)
 
@@ -72,16 +74,14 @@ _ready: weakref.WeakKeyDictionary[Any, dict[Route, Any]] = weakref.WeakKeyDictio
 
 
 @fused_p.def_impl
-def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
+def _evaluate(*operands: Operand, jaxpr: Jaxpr, route: Route) -> list[jax.Array]:
     """Outside `jit` the function is often traced anew, so it is known again by its structure.
 
     Its numbers become operands: a learning rate that Python changes does not compile again.
     """
-    if any(
-        jax.config.values[f"jax_{flag}"] for flag in ("disable_jit", "debug_nans", "debug_infs")
-    ):
-        if route.implementation == "pallas":
-            warn(report.message(routes.DEBUGGING))
+    if any(jax.config.values[f"jax_{x}"] for x in ("disable_jit", "debug_nans", "debug_infs")):
+        if route.is_forced:
+            warn(report.miss_message(report.DEBUGGING))
         return core.jaxpr_as_fun(impose(jaxpr, "xla"))(*operands)
     known = _ready.setdefault(jaxpr, {})
     if route not in known:
@@ -91,7 +91,7 @@ def _evaluate(*operands: Any, jaxpr: Any, route: Route) -> list[jax.Array]:
     return compiled(*operands, *literals)
 
 
-def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], eqn: Equation) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     jaxpr, used_inputs = jaxprs.prune(eqn.params["jaxpr"], used)
@@ -106,28 +106,35 @@ def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, jaxpr: Any, route: Route
+    axis: Any,
+    operands: Sequence[Operand],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: Jaxpr,
+    route: Route,
 ) -> tuple[list[Any], list[int | None]]:
     batched, out_dims = jaxprs.batch(impose(jaxpr, "xla"), axis, dims)
-    results = report.mark(core.jaxpr_as_fun(batched)(*operands), route, routes.VMAP)
+    results = report.mark_missed(core.jaxpr_as_fun(batched)(*operands), route, report.VMAP)
     return results, out_dims
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, route: Route
+    primals: Sequence[Operand], tangents: Sequence[Operand], *, jaxpr: Jaxpr, route: Route
 ) -> tuple[list[Any], list[Any]]:
     nonzero = [not isinstance(t, ad.Zero) for t in tangents]
     derivative, nonzero_out = jaxprs.differentiate(impose(jaxpr, "xla"), nonzero)
     given = (t for t, keep in zip(tangents, nonzero, strict=True) if keep)
     results = core.jaxpr_as_fun(derivative)(*primals, *given)
     found = iter(results[len(nonzero_out) :])
-    return report.mark(results[: len(nonzero_out)], route, routes.GRAD), [
+    return report.mark_missed(results[: len(nonzero_out)], route, report.GRAD), [
         next(found) if keep else ad.Zero(aval.to_tangent_aval())
         for aval, keep in zip(jaxpr.out_avals, nonzero_out, strict=True)
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Any, route: Route) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Operand], *operands: Operand, jaxpr: Jaxpr, route: Route
+) -> list[Any]:
     return list(jaxprs.transpose(impose(jaxpr, "xla"), operands, cotangents))
 
 

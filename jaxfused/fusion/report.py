@@ -1,22 +1,88 @@
-"""The record of how a module's fused functions were lowered.
+"""Tells the user how fused functions were lowered: the record that `explain` reads, and warnings.
 
-It is kept in the module itself, so that `explain` finds it even when JAX has cached the lowering.
+A miss is a step that runs on plain XLA although it is lowered for a GPU. It gives a warning, or an
+error if the user asked for the kernels.
 """
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxfused._types import MlirValue, Operand
 from jaxfused._warnings import warn
-from jaxfused.fusion import report
-from jaxfused.fusion.route import UNKNOWN_JAX, Route
+from jaxfused.fusion.route import Route
 from jaxfused.internals import lowering
+from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Program
 
+# The causes of a miss, each with its cure, and two other notes.
+_FUSE_IT = (
+    "Wrap the whole chain in `jaxfused.fuse`, or use `jaxfused.step`, or put all that follows the "
+    "gradients under `jaxfused.fuse_fn`."
+)
+ACCEPT_IT = "Pass `implementation='xla'` to accept that."
+
+NO_PARAMS = (
+    "`update` got no `params`, so a kernel cannot write them. Pass `params`, or use "
+    "`jaxfused.step`."
+)
+OUTSIDE_JIT = (
+    "`update` was called outside `jit`. Put it and `apply_updates` under one `jit`, or use "
+    "`jaxfused.step`."
+)
+UPDATES_USED = (
+    "the updates are used for more than `params + updates`: they are logged, returned, changed by "
+    f"a later transformation, or applied beyond a `jit` or `cond`. {_FUSE_IT}"
+)
+CONTROL_FLOW = (
+    "its updates leave a `cond` that spares work on some steps, or whose branches hold work that "
+    f"the kernels cannot do. {ACCEPT_IT}"
+)
+OLD_OR_NEW = (
+    "`jnp.where` chooses between its results and their old values afterwards, in a pass of its "
+    "own. Put the update and the choice under `jaxfused.fuse_fn`."
+)
+NEEDS_VALUES = (
+    "it branches on a value or hands one to NumPy, so it cannot be traced. Use `jnp` throughout."
+)
+NOT_PRUNED = (
+    "JAX ran no dead-code pass here (as under `keep_unused=True`, or in a `while_loop` before JAX "
+    "0.12), so it is unknown whether the updates are needed. Use `jaxfused.step` or "
+    "`jaxfused.fuse_fn`."
+)
+UNKNOWN_PROGRAM = "the program around it cannot be read on this JAX."
+UNKNOWN_TRACERS = "`optax.apply_updates` cannot be followed on this JAX. Use `jaxfused.step`."
+EFFECTS = (
+    "the function has effects (a debug print, a callback or a mutable array). Move them out of it."
+)
+VMAP = f"the kernels have no rule for `vmap`. {ACCEPT_IT}"
+GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
+UNPLACED = (
+    "it is not known how XLA will shard some leaves, or their shards are uneven, hold partial sums "
+    "or split a group of `compact` (see `group_size`). Give the parameters a `NamedSharding` with "
+    "`jax.device_put` or `in_shardings`. If they have one, state the gradients' with "
+    "`jax.lax.with_sharding_constraint`."
+)
+SYMBOLIC = f"the kernels need static shapes. {ACCEPT_IT}"
+NOT_CUDA = f"the kernels need a program for NVIDIA GPUs alone. {ACCEPT_IT}"
+DEBUGGING = (
+    "`jax_disable_jit`, `jax_debug_nans` or `jax_debug_infs` runs it one operation at a time."
+)
+SUMS_IN_COND = (
+    "On plain XLA: the sums in a `cond` whose other work is there too. A kernel for them alone "
+    "would keep XLA from merging the branches."
+)
+HIDDEN_CAST = (
+    "A gradient is widened inside a nested `jit` or `remat`, so the wide copy reaches memory. "
+    "Differentiate the loss without its own `jit`, or cast the parameters outside the `remat`."
+)
+
+# The record is kept in the module, so that `explain` finds it even if JAX has cached the lowering.
 _ATTRIBUTE = "jaxfused.report"
 
 
@@ -41,9 +107,11 @@ class Report:
     symmetric_products: int = 0
 
 
-def _save(ctx: mlir.LoweringRuleContext) -> None:
-    report = lowering.per_module(ctx, Report)
-    lowering.set_attribute(ctx, _ATTRIBUTE, json.dumps(dataclasses.asdict(report)))
+@contextlib.contextmanager
+def editing(ctx: mlir.LoweringRuleContext) -> Iterator[Report]:
+    """The record of the module that is being lowered."""
+    yield (record := lowering.per_module(ctx, Report))
+    lowering.set_attribute(ctx, _ATTRIBUTE, json.dumps(dataclasses.asdict(record)))
 
 
 def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[int]) -> None:
@@ -56,31 +124,21 @@ def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[
         sums=len(program.reductions),
         bytes_moved=program.bytes_moved(sum(sizes)),
     )
-    lowering.per_module(ctx, Report).launches.append(facts)
-    _save(ctx)
-
-
-def add_parameters(ctx: mlir.LoweringRuleContext, count: int) -> None:
-    lowering.per_module(ctx, Report).parameters += count
-    _save(ctx)
-
-
-def add_product(ctx: mlir.LoweringRuleContext) -> None:
-    lowering.per_module(ctx, Report).symmetric_products += 1
-    _save(ctx)
+    with editing(ctx) as record:
+        record.launches.append(facts)
 
 
 def add_note(ctx: mlir.LoweringRuleContext, note: str, *, warning: bool) -> None:
     """Records something that is not fused. A module warns of each note only once."""
-    not_fused = lowering.per_module(ctx, Report).not_fused
-    if note not in not_fused:
-        not_fused.append(note)
-        _save(ctx)
+    if note not in lowering.per_module(ctx, Report).not_fused:
+        with editing(ctx) as record:
+            record.not_fused.append(note)
         if warning:
             warn(note)
 
 
 def read(module: Any) -> Report:
+    """The record in a lowered MLIR module."""
     saved = json.loads(lowering.get_attribute(module, _ATTRIBUTE) or "{}")
     launches = [
         LaunchFacts(**facts | {key: tuple(facts[key]) for key in ("reads", "writes")})
@@ -92,42 +150,49 @@ def read(module: Any) -> Report:
 missed_p = core.Primitive("jaxfused_missed")
 
 
-def message(cause: str) -> str:
+def miss_message(cause: str) -> str:
     return f"This step runs on plain XLA, because {cause}"
 
 
 def _refuse_if_forced(route: Route, cause: str) -> None:
-    if route.implementation == "pallas":
+    if route.is_forced:
         raise ValueError(f"`implementation='pallas'` cannot be honoured, because {cause}")
 
 
-def at_lowering(ctx: mlir.LoweringRuleContext, route: Route, cause: str) -> None:
+def missed_at_lowering(ctx: mlir.LoweringRuleContext, route: Route, cause: str) -> None:
     """Raises, warns or does nothing, for a step that is about to be lowered to plain XLA."""
     _refuse_if_forced(route, cause)
-    if lowering.is_for_gpu(ctx) or route.emulate:
-        report.add_note(ctx, message(cause), warning=cause != UNKNOWN_JAX)  # Said already.
+    if lowering.target(ctx).is_gpu or route.emulate:
+        has_warned = cause in (UNKNOWN_PROGRAM, UNKNOWN_TRACERS)
+        add_note(ctx, miss_message(cause), warning=not has_warned)
 
 
-def mark(results: Sequence[Any], route: Route, cause: str) -> list[Any]:
-    """The results of a step that was evaluated as ordinary JAX, marked with the cause."""
+def mark_missed(results: Sequence[Any], route: Route, cause: str) -> list[Any]:
+    """The results of a step that was traced as ordinary JAX, marked with the cause.
+
+    The platform is not known while tracing. So the mark, an identity, takes the cause to lowering.
+    """
     if route.implementation == "xla":
         return list(results)
     return [missed_p.bind(x, route=route, cause=cause) for x in results]
 
 
 @missed_p.def_impl
-def _evaluate(x: Any, *, route: Route, cause: str) -> Any:
+def _evaluate(x: Operand, *, route: Route, cause: str) -> Any:
     _refuse_if_forced(route, cause)
     if route.emulate or any(device.platform == "gpu" for device in getattr(x, "devices", tuple)()):
-        warn(message(cause))
+        warn(miss_message(cause))
     return x
 
 
-def _lower(ctx: mlir.LoweringRuleContext, x: Any, *, route: Route, cause: str) -> Any:
-    at_lowering(ctx, route, cause)
+def _lower(
+    ctx: mlir.LoweringRuleContext, x: MlirValue, *, route: Route, cause: str
+) -> list[MlirValue]:
+    missed_at_lowering(ctx, route, cause)
     return [x]
 
 
+ops.register(missed_p)
 missed_p.def_abstract_eval(lambda x, **_: x)
 ad.deflinear2(missed_p, lambda cotangent, x, **_: [cotangent])
 batching.defvectorized(missed_p)

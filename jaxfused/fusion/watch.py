@@ -1,7 +1,8 @@
 """Refuses a program that does something with a value which is sure to go wrong.
 
-A transformation cannot see what is done around it. So it marks a value with a rule, and the rule
-looks at the whole program when that is lowered, for whatever device. The mark compiles to nothing.
+A transformation cannot see what is done around it, such as a later link after `master_weights`. So
+it marks a value with a rule. When the program is lowered, for whatever device, the rule reads its
+dataflow graph, in which calls, loops and branches are opened. The mark compiles to nothing.
 """
 
 import dataclasses
@@ -11,19 +12,21 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxfused.fusion.planning.graph import CALLS
-from jaxfused.internals import lowering
-
-_BODIES = CALLS | {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr", "shard_map": "jaxpr"}
+from jaxfused._types import Atom, Aval, Equation, Jaxpr, MlirValue, Operand
+from jaxfused.internals import jaxprs, lowering, surroundings
+from jaxfused.pallas.multi_tensor import ops
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Variable:
-    aval: Any
+    aval: Aval
     made_by: "Operation | None" = None
     users: list["Operation"] = dataclasses.field(default_factory=list)  # Dead code is none.
     literal: Any = None
     is_kept: bool = False  # Whether the program, or a loop's body, returns it.
+
+
+Around = tuple[tuple[Equation, list[Variable]], ...]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -34,38 +37,38 @@ class Operation:
     """
 
     number: int
-    eqn: Any
+    eqn: Equation
     inputs: list[Variable]
     outputs: list[Variable]
-    around: tuple[tuple[Any, list[Variable]], ...]
+    around: Around
 
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
 
-
-def bodies(eqn: Any) -> list[Any]:
-    """The jaxprs that an equation runs on its last operands."""
-    called = eqn.params.get(_BODIES.get(eqn.primitive.name), ())
-    return [getattr(x, "jaxpr", x) for x in (called if isinstance(called, tuple) else [called])]
+    @property
+    def is_elementwise(self) -> bool:
+        return ops.of(self.eqn) is not None
 
 
-def _walk(jaxpr: Any, args: Sequence[Variable], around: Any, found: list[Operation]) -> list[Any]:
+def _walk(
+    jaxpr: Jaxpr, args: Sequence[Variable], around: Around, found: list[Operation]
+) -> list[Any]:
     env = dict(zip(reversed(jaxpr.invars), reversed(args), strict=False))
 
-    def read(atom: Any) -> Variable:
+    def read(atom: Atom) -> Variable:
         if isinstance(atom, core.Literal):
             return Variable(atom.aval, literal=atom.val)
         return env.get(atom) or env.setdefault(atom, Variable(atom.aval))
 
-    def add(eqn: Any, inputs: Sequence[Variable], results: Sequence[Any]) -> None:
+    def add(eqn: Equation, inputs: Sequence[Variable], results: Sequence[Any]) -> None:
         found.append(operation := Operation(len(found), eqn, list(inputs), [], around))
         operation.outputs = [Variable(var.aval, operation) for var in results]
         env.update(zip(results, operation.outputs, strict=True))
 
     for eqn in jaxpr.eqns:
-        name, inputs, inner = eqn.primitive.name, list(map(read, eqn.invars)), bodies(eqn)
-        if name in CALLS:
+        name, inputs, inner = eqn.primitive.name, list(map(read, eqn.invars)), jaxprs.bodies(eqn)
+        if name in jaxprs.CALLS:
             env.update(zip(eqn.outvars, _walk(inner[0], inputs, around, found), strict=True))
         elif name == "optimization_barrier":
             env.update(zip(eqn.outvars, inputs, strict=True))
@@ -79,7 +82,7 @@ def _walk(jaxpr: Any, args: Sequence[Variable], around: Any, found: list[Operati
     return list(map(read, jaxpr.outvars))
 
 
-def operations(jaxpr: Any) -> list[Operation]:
+def _operations(jaxpr: Jaxpr) -> list[Operation]:
     """Those that the results depend on, in order."""
     found: list[Operation] = []
     for result in _walk(jaxpr, (), (), found):
@@ -99,7 +102,7 @@ Rule = Callable[[Operation], None]
 watched_p = core.Primitive("jaxfused_watched")
 
 
-def watched(value: Any, *others: Any, rule: Rule) -> Any:
+def watched(value: Operand, *others: Operand, rule: Rule) -> Any:
     """`value`, under a rule that may also look at the others."""
     return watched_p.bind(value, *others, rule=rule)
 
@@ -113,29 +116,34 @@ def check(ctx: mlir.LoweringRuleContext) -> None:
     if checked := lowering.per_module(ctx, _Checked):
         return
     checked.append(True)
-    *_, (program, _) = lowering.enclosing()
-    for operation in operations(program):
+    around = surroundings.read(ctx)
+    for operation in _operations(around.levels[0].jaxpr) if around else ():
         if operation.eqn.primitive is watched_p:
             operation.eqn.params["rule"](operation)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, value: Any, *_: Any, rule: Rule) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, value: MlirValue, *_: MlirValue, rule: Rule
+) -> list[MlirValue]:
     check(ctx)
     return [value]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Rule) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Operand], tangents: Sequence[Operand], *, rule: Rule) -> tuple[Any, Any]:
     return watched(*primals, rule=rule), tangents[0]
 
 
-def _transpose(cotangent: Any, _: Any, *others: Any, rule: Rule) -> list[Any]:
+def _transpose(cotangent: Operand, _: Operand, *others: Operand, rule: Rule) -> list[Any]:
     return [cotangent, *(None for _ in others)]
 
 
-def _batch(operands: Sequence[Any], dims: Sequence[int | None], *, rule: Rule) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Operand], dims: Sequence[int | None], *, rule: Rule
+) -> tuple[Any, Any]:
     return watched(*operands, rule=rule), dims[0]
 
 
+ops.register(watched_p)
 watched_p.def_impl(lambda value, *_, rule: value)
 watched_p.def_abstract_eval(lambda value, *_, rule: value)
 ad.primitive_jvps[watched_p] = _jvp

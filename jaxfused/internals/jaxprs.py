@@ -1,4 +1,4 @@
-"""Surgery on closed jaxprs, alike on JAX versions with and without a `ClosedJaxpr` class."""
+"""Reads and rewrites jaxprs, alike on JAX versions with and without a `ClosedJaxpr` class."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,19 +13,54 @@ from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 from jax.extend import core
 
+from jaxfused._types import Atom, Equation, Jaxpr, Operand
+
 _JAXPRS = (core.Jaxpr, core.ClosedJaxpr)
+# Primitives that only call a jaxpr, and the parameter that holds it. Plans are made after
+# differentiation and `vmap`, so custom rules and rematerialization no longer matter to them.
+CALLS = {
+    **dict.fromkeys(["jit", "remat2", "checkpoint", "jaxfused"], "jaxpr"),
+    **dict.fromkeys(["closed_call", "eval_jaxpr"], "call_jaxpr"),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+    "custom_vmap_call": "call",
+}
+_BODIES = CALLS | {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr", "shard_map": "jaxpr"}
 
 
-def _close(jaxpr: Any) -> Any:
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def bodies(eqn: Equation) -> list[Jaxpr]:
+    """The open jaxprs that a call, a loop or a `cond` runs on its last operands."""
+    called = eqn.params.get(_BODIES.get(eqn.primitive.name), ())
+    return list(map(opened, called if isinstance(called, tuple) else [called]))
+
+
+def bind(eqn: Equation, inputs: Sequence[Operand]) -> list[Operand]:
+    """The results of an equation on other inputs."""
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def donated_to_calls(jaxpr: Jaxpr) -> list[int]:
+    """The inputs that a jaxpr passes to a `jit` which donates them."""
+    pairs = (zip(e.invars, e.params.get("donated_invars", ()), strict=False) for e in jaxpr.eqns)
+    donated = {id(var) for of_call in pairs for var, is_donated in of_call if is_donated}
+    return [i for i, var in enumerate(jaxpr.invars) if id(var) in donated]
+
+
+def _close(jaxpr: Jaxpr) -> Any:
     return core.ClosedJaxpr(jaxpr, ())
 
 
-def _with_inputs(jaxpr: Any, invars: Sequence[Any], eqns: Sequence[Any]) -> Any:
+def _with_inputs(jaxpr: Jaxpr, invars: Sequence[Atom], eqns: Sequence[Equation]) -> Any:
     unnamed = jaxpr.debug_info.with_unknown_names()
     return _close(core.Jaxpr([], list(invars), jaxpr.outvars, list(eqns), jaxpr.effects, unnamed))
 
 
-def is_pure(closed: Any) -> bool:
+def is_pure(closed: Jaxpr) -> bool:
     """Whether a jaxpr has no effects, and none of the types that JAX expands before lowering.
 
     JAX lists the axes of collectives among the effects, but they do not count.
@@ -33,24 +68,24 @@ def is_pure(closed: Any) -> bool:
     return all(isinstance(e, NamedAxisEffect) for e in closed.effects) and not closed.jaxpr.is_high
 
 
-def lift_consts(closed: Any) -> Any:
+def lift_consts(closed: Jaxpr) -> Any:
     """The pure jaxpr with its constants, which may be tracers, as its last inputs."""
     jaxpr = closed.jaxpr
     return _with_inputs(jaxpr, [*jaxpr.invars, *jaxpr.constvars], jaxpr.eqns)
 
 
-def lift_literals(closed: Any) -> tuple[Any, list[np.ndarray]]:
+def lift_literals(closed: Jaxpr) -> tuple[Any, list[np.ndarray]]:
     """The pure jaxpr with its numeric literals as last inputs, and their values."""
     lifted: dict[Hashable, tuple[Any, np.ndarray]] = {}
 
-    def lift(atom: Any) -> Any:
+    def lift(atom: Atom) -> Any:
         aval = atom.aval
         if not isinstance(atom, core.Literal) or not jnp.issubdtype(aval.dtype, jnp.number):
             return atom
         value = np.asarray(atom.val, aval.dtype)
         return lifted.setdefault((aval, value.tobytes()), (core.Var(aval), value))[0]
 
-    def lift_from(eqn: Any) -> Any:
+    def lift_from(eqn: Equation) -> Any:
         if eqn.primitive.name == "jaxfused":
             inner, values = lift_literals(eqn.params["jaxpr"])
             literals = map(core.Literal, values, inner.in_avals[len(eqn.invars) :])
@@ -63,32 +98,34 @@ def lift_literals(closed: Any) -> tuple[Any, list[np.ndarray]]:
     return _with_inputs(closed.jaxpr, invars, eqns), [value for _, value in lifted.values()]
 
 
-def prune(closed: Any, used: Sequence[bool]) -> tuple[Any, list[bool]]:
+def prune(closed: Jaxpr, used: Sequence[bool]) -> tuple[Any, list[bool]]:
     """The jaxpr of the used outputs alone, and which inputs it still has."""
     jaxpr, used_inputs = pe.dce_jaxpr(closed.jaxpr, used)
     return _close(jaxpr), used_inputs
 
 
-def batch(closed: Any, axis: Any, dims: Sequence[int | None]) -> tuple[Any, list[int | None]]:
+def batch(closed: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Any, list[int | None]]:
     """The jaxpr under `vmap`, and the mapped axis of each of its results."""
     leading = [batching.zero_if_mapped] * len(closed.out_avals)
     batched, mapped = batching.batch_jaxpr_axes(closed, axis, dims, leading)
     return batched, [0 if is_mapped else None for is_mapped in mapped]
 
 
-def differentiate(closed: Any, nonzero: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
+def differentiate(closed: Jaxpr, nonzero: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
     """The jaxpr with the nonzero tangents as further inputs and results, and which those are."""
     return ad.jvp_jaxpr(closed, nonzero, False)
 
 
-def transpose(closed: Any, operands: Sequence[Any], cotangents: Sequence[Any]) -> Sequence[Any]:
+def transpose(
+    closed: Jaxpr, operands: Sequence[Operand], cotangents: Sequence[Operand]
+) -> Sequence[Any]:
     """The cotangents of the operands in which the jaxpr is linear, which are undefined primals."""
     return ad.backward_pass(closed.jaxpr, False, closed.consts, operands, cotangents)
 
 
-def equations(called: Any) -> Iterator[Any]:
+def equations(called: Jaxpr) -> Iterator[Any]:
     """Every equation of a jaxpr and of the jaxprs inside it."""
-    todo, seen = [getattr(called, "jaxpr", called)], set()
+    todo, seen = [opened(called)], set()
     while todo:
         jaxpr = todo.pop()
         if id(jaxpr) not in seen:
@@ -97,7 +134,7 @@ def equations(called: Any) -> Iterator[Any]:
             todo += core.subjaxprs(jaxpr)
 
 
-def map_params(called: Any, change: Callable[[Any], dict[str, Any]]) -> Any:
+def map_params(called: Jaxpr, change: Callable[[Any], dict[str, Any]]) -> Any:
     """The jaxpr with `change(eqn)` merged into the parameters of each equation, at any depth."""
     done: dict[int, Any] = {}
 
@@ -132,7 +169,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def fingerprint(closed: Any) -> Hashable:
+def fingerprint(closed: Jaxpr) -> Hashable:
     """A key that is equal for two jaxprs only if they evaluate alike."""
     done: dict[int, Hashable] = {}
 
@@ -141,23 +178,23 @@ def fingerprint(closed: Any) -> Hashable:
             return tuple(map(of_param, x))
         if isinstance(x, _JAXPRS):
             if id(x) not in done:
-                done[id(x)] = of_jaxpr(getattr(x, "jaxpr", x), getattr(x, "consts", ()))
+                done[id(x)] = of_jaxpr(opened(x), getattr(x, "consts", ()))
             return done[id(x)]
         if isinstance(x, np.ndarray):  # It can be changed in place.
             return x.dtype, x.shape, hashlib.blake2b(x.tobytes()).digest()
         return x if isinstance(x, Hashable) and not isinstance(x, jax.Array) else _Identity(x)
 
-    def of_jaxpr(jaxpr: Any, consts: Sequence[Any]) -> Hashable:
+    def of_jaxpr(jaxpr: Jaxpr, consts: Sequence[Any]) -> Hashable:
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         number = {
             var: i for i, var in enumerate([*inputs, *(v for e in jaxpr.eqns for v in e.outvars)])
         }
 
-        def of_atom(atom: Any) -> Hashable:
+        def of_atom(atom: Atom) -> Hashable:
             is_literal = isinstance(atom, core.Literal)
             return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else number[atom]
 
-        def of_eqn(eqn: Any) -> Hashable:
+        def of_eqn(eqn: Equation) -> Hashable:
             params = eqn.params
             if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"):
                 # Their rules are new at each trace.
@@ -178,7 +215,7 @@ def fingerprint(closed: Any) -> Hashable:
 def register_call(primitive: core.Primitive, prune_rule: Callable[[list[bool], Any], Any]) -> None:
     """Gives a primitive that calls its parameter `jaxpr` a dead-code rule and a checkify rule."""
 
-    def check(*args: Any, jaxpr: Any, **_: Any) -> Any:
+    def check(*args: Any, jaxpr: Jaxpr, **_: Any) -> Any:
         # From JAX 0.11 on, a context comes first.
         split = len(args) - len(jaxpr.in_avals)
         *context, error, enabled_errors = args[:split]

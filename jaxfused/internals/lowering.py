@@ -1,18 +1,51 @@
-"""What a lowering rule can learn about the program around its equation."""
+"""What a lowering rule can learn about its target, and keep in the module that it builds."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jax._src.interpreters.mlir import _platforms_for_eqn
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
+from jaxfused._types import Device
+
 T = TypeVar("T")
 
-# What reading JAX's stack could raise on a version that is built otherwise. Only speed is at stake.
-UNKNOWN_JAX = AttributeError, LookupError, StopIteration, TypeError
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What an equation is lowered for."""
+
+    platforms: tuple[str, ...]  # The CPU alone, where the equation is offloaded to the host.
+    gpus: tuple[Device, ...]  # NVIDIA's, of the back end that will compile, if that is known.
+    is_one_device: bool
+    is_export: bool
+    is_forward_compatible: bool  # Whether an older JAX must be able to load the program.
+    has_symbolic_shapes: bool
+
+    @property
+    def is_gpu(self) -> bool:
+        return not {"cuda", "rocm"}.isdisjoint(self.platforms)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.platforms == ("cuda",)
+
+
+def target(ctx: mlir.LoweringRuleContext) -> Target:
+    module: Any = ctx.module_context
+    # A back end that only compiles, for cards elsewhere, has no local devices.
+    devices = (module.backend.local_devices() or module.backend.devices()) if module.backend else []
+    return Target(
+        platforms=tuple(_platforms_for_eqn(ctx)),
+        # AMD's cards have names there, such as "gfx90a".
+        gpus=tuple(x for x in devices if getattr(x, "compute_capability", "")[:1].isdigit()),
+        is_one_device=getattr(module.axis_context, "num_devices", 0) == 1,
+        is_export=module.lowering_parameters.for_export,
+        is_forward_compatible=ctx.is_forward_compat(),
+        has_symbolic_shapes=bool(module.shape_poly_state.dim_vars),
+    )
 
 
 def per_module(ctx: mlir.LoweringRuleContext, factory: Callable[[], T]) -> T:
@@ -23,7 +56,7 @@ def per_module(ctx: mlir.LoweringRuleContext, factory: Callable[[], T]) -> T:
     return cache[factory]
 
 
-def current_block() -> Any:
+def current_block() -> ir.Block:
     return ir.InsertionPoint.current.block
 
 
@@ -34,67 +67,3 @@ def set_attribute(ctx: mlir.LoweringRuleContext, name: str, text: str) -> None:
 def get_attribute(module: Any, name: str) -> str | None:
     attributes = module.operation.attributes
     return ir.StringAttr(attributes[name]).value if name in attributes else None
-
-
-def platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
-    """What the equation is lowered for, which is the CPU where it is offloaded to the host."""
-    return tuple(_platforms_for_eqn(ctx))
-
-
-def is_for_gpu(ctx: mlir.LoweringRuleContext) -> bool:
-    return not {"cuda", "rocm"}.isdisjoint(platforms(ctx))
-
-
-def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
-    return ctx.module_context.lowering_parameters.for_export
-
-
-def target_gpus(ctx: mlir.LoweringRuleContext) -> list[Any]:
-    """The NVIDIA GPUs of the back end that will compile the program, if that is known.
-
-    A back end that only compiles, for cards elsewhere, has no local devices.
-    """
-    backend: Any = ctx.module_context.backend
-    devices = (backend.local_devices() or backend.devices()) if backend else []
-    # AMD's cards have names there, such as "gfx90a".
-    return [x for x in devices if getattr(x, "compute_capability", "")[:1].isdigit()]
-
-
-def _frames() -> Iterator[FrameType]:
-    """The stack, up to the function that lowers the module.
-
-    A rule is told nothing of its callers, and their operations are not built yet, so this is the
-    only record of them.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = None if frame.f_code.co_name == "lower_jaxpr_to_module" else frame.f_back
-
-
-def enclosing() -> Iterator[tuple[Any, Any]]:
-    """Each jaxpr that is being lowered, and its current equation, from the innermost out."""
-    for frame in _frames():
-        if frame.f_code is mlir.jaxpr_subcomp.__code__:
-            yield frame.f_locals["jaxpr"], frame.f_locals["eqn"]
-
-
-def program_shardings() -> tuple[Sequence[Any], Sequence[Any]]:
-    """Those of the program's arguments, after its constants, and of its results."""
-    *_, outermost = _frames()
-    return outermost.f_locals["arg_shardings"] or (), outermost.f_locals["result_shardings"] or ()
-
-
-def donations(ctx: mlir.LoweringRuleContext, jaxpr: Any) -> tuple[frozenset[int], dict[int, int]]:
-    """The donated inputs of the program's jaxpr, and the one that each result is paired with."""
-    # `main` takes tokens and constants before the jaxpr's inputs.
-    main: Any = ir.SymbolTable(ctx.module_context.module.operation)["main"]
-    marks = list(main.attributes["arg_attrs"]) if "arg_attrs" in main.attributes else []
-    first_result = len(main.type.results) - len(jaxpr.outvars)
-    free, homes = set(), {}
-    for i, mark in enumerate(marks[len(marks) - len(jaxpr.invars) :]):
-        if "tf.aliasing_output" in mark:
-            homes[mark["tf.aliasing_output"].value - first_result] = i
-        if "tf.aliasing_output" in mark or "jax.buffer_donor" in mark:
-            free.add(i)
-    return frozenset(free), homes

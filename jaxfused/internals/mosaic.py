@@ -27,6 +27,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import builtin, llvm
 from jaxlib.xla_client import Traceback
 
+from jaxfused._types import Device, PyTree
 from jaxfused.internals import contexts
 
 _COMPILERS = threading.Semaphore(4)
@@ -47,7 +48,7 @@ def name_dumps(name: str) -> None:
     """
 
     @plgpu.inline_mgpu()
-    def set_name(_: Any) -> None:
+    def set_name(_: object) -> None:
         module = _enclosing("builtin.module").operation
         module.attributes["mosaic_gpu.dump_basename"] = ir.StringAttr.get(name)
 
@@ -79,7 +80,7 @@ def fragmented(registers: Sequence[ir.Value], layout: Any, dtype: np.dtype) -> m
     )
 
 
-def _whole(array: jax.Array) -> jax.Array:
+def _unsliced(array: jax.Array) -> jax.Array:
     """Keeps XLA from handing a kernel this as a slice of a larger buffer.
 
     XLA does that to save a copy, with no regard for the kernel. A slice need not have the
@@ -99,9 +100,9 @@ class Kernel:
 
     def call(
         self,
-        refs: Any,
+        refs: PyTree,
         columns: Sequence[Sequence[jax.Array]],
-        fresh: Any,
+        fresh: PyTree,
         overwritten: Sequence[int],
         aligned: Iterable[tuple[int, int]] = (),
     ) -> tuple[Any, list[list[jax.Array]]]:
@@ -118,11 +119,11 @@ class Kernel:
         aliases = dict(zip(aliased, itertools.count(len(results) - len(aliased))))
         call = jax.ffi.ffi_call(self.target, results, input_output_aliases=aliases)
         spared = {numbers[column][leaf] for column, leaf in aligned}.difference(aliased)
-        operands = [x if i in spared else _whole(x) for i, x in enumerate(operands)]
-        return results_tree.unflatten(map(_whole, call(*operands, **self.configuration)))
+        operands = [x if i in spared else _unsliced(x) for i, x in enumerate(operands)]
+        return results_tree.unflatten(map(_unsliced, call(*operands, **self.configuration)))
 
 
-def compile_ahead(kernel: Kernel, gpu: Any) -> Future[None]:
+def compile_ahead(kernel: Kernel, gpu: Device) -> Future[None]:
     """Starts to compile a kernel, while the rest of its program is lowered and optimized.
 
     XLA would do that last, one kernel after another. Mosaic GPU keeps what it has compiled, so XLA
@@ -174,7 +175,12 @@ class _Card(jax.sharding.AbstractDevice):
 
 
 def lower(
-    fn: Callable[..., Any], types: Any, capability: tuple[int, int], *, x64: bool, for_export: bool
+    fn: Callable[..., Any],
+    types: PyTree,
+    capability: tuple[int, int],
+    *,
+    x64: bool,
+    for_export: bool,
 ) -> Kernel:
     """The one kernel that `fn` calls, on arrays of these types. They are its `refs`.
 

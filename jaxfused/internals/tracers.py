@@ -18,7 +18,8 @@ import optax
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from jaxfused._warnings import warn
+from jaxfused._types import Leaf, Operand
+from jaxfused.internals import self_check
 
 
 @functools.cache
@@ -28,10 +29,10 @@ def _subclasses() -> tuple[Any, Any]:
     class Update(base):
         __slots__ = ("_param", "_total")
 
-        def __add__(self, other: Any) -> Any:
+        def __add__(self, other: Operand) -> Any:
             return self._total if other is self._param else base.__add__(self, other)
 
-        def __radd__(self, other: Any) -> Any:
+        def __radd__(self, other: Operand) -> Any:
             return self._total if other is self._param else base.__radd__(self, other)
 
     class Total(base):
@@ -57,11 +58,11 @@ def _copy_as(subclass: Any, tracer: Any, **slots: Any) -> Any:
     return copy
 
 
-def _is_jit_tracer(x: Any) -> bool:
+def _is_jit_tracer(x: Operand) -> bool:
     return isinstance(x, pe.DynamicJaxprTracer)
 
 
-def knowing_sum(update: Any, param: Any, total: Any, rounded: Any) -> Any:
+def with_known_sum(update: Leaf, param: Leaf, total: Operand, rounded: Operand) -> Any:
     """`update`, for which `param + update` is `total`, and that in `param`'s dtype `rounded`."""
     if not (_is_jit_tracer(update) and _is_jit_tracer(total)):
         return update
@@ -71,7 +72,7 @@ def knowing_sum(update: Any, param: Any, total: Any, rounded: Any) -> Any:
     return _copy_as(update_class, update, _param=param, _total=total)
 
 
-def origin(x: Any) -> tuple[Any, list[Any]] | None:
+def origin(x: Operand) -> tuple[Any, list[Any]] | None:
     """The equation that made a tracer of `jit`, and its operands, with literals as their values."""
     if not _is_jit_tracer(x) or x.parent is None:
         return None
@@ -79,7 +80,7 @@ def origin(x: Any) -> tuple[Any, list[Any]] | None:
     return x.parent, [t.val.val if isinstance(t.val, core.Literal) else t for t in operands]
 
 
-def result_index(x: Any) -> int:
+def result_index(x: Operand) -> int:
     """Which result of its `origin` a tracer is."""
     return x.parent.outvars.index(x.val)
 
@@ -94,7 +95,7 @@ def is_in_optax_conditional() -> bool:
     return source == optax.apply_if_finite.__code__.co_filename
 
 
-def as_it_came(x: Any) -> Any:
+def at_entry(x: Operand) -> Any:
     """What an array was when it entered the jaxpr being traced, going back by first operands."""
     trace = core.find_top_trace(())
     while (made := origin(x)) and x._trace is trace and len(made[0].outvars) == 1:
@@ -107,12 +108,12 @@ def as_it_came(x: Any) -> Any:
     return x
 
 
-def _self_check() -> bool:
+def _trial() -> bool:
     results = []
 
     def trial(narrow: jax.Array, total: jax.Array, rounded: jax.Array) -> jax.Array:
         param, wide = narrow, narrow.astype(jnp.float32)
-        update = knowing_sum(wide, param, total, rounded)
+        update = with_known_sum(wide, param, total, rounded)
         made_by = origin(update)
         results.append(jnp.asarray(param + update).astype(param.dtype) is rounded)
         results.append(made_by is not None and made_by[1][0] is narrow and result_index(wide) == 0)
@@ -123,17 +124,8 @@ def _self_check() -> bool:
     return all(results) and names[-2:] == ["convert_element_type", "add"]
 
 
-@functools.cache
-def work() -> bool:
-    """Whether this version of JAX behaves as this module expects. If not, warns once."""
-    try:
-        if _self_check():
-            return True
-        detail = ""
-    except Exception as error:  # A private interface can change in any way.
-        detail = f" ({type(error).__name__}: {error})"
-    warn(
-        f"jaxfused cannot follow `optax.apply_updates` on JAX {jax.__version__}{detail}, so "
-        "`update` runs on plain XLA. `jaxfused.step` and `jaxfused.fuse_fn` still use the kernels."
-    )
-    return False
+can_be_followed = self_check(
+    _trial,
+    "follow `optax.apply_updates`",
+    "`update` runs on plain XLA. `jaxfused.step` and `jaxfused.fuse_fn` still use the kernels.",
+)

@@ -1,36 +1,41 @@
-"""Changes what an array's type says about a mesh, and leaves its values alone.
+"""Reads and changes the parts of an array's type that JAX has no public way to.
 
 Inside `shard_map` a type names the axes along which the array varies. That was checked when the
 function was traced, and Pallas refuses such types, so a plan runs on bare ones.
 """
 
-from typing import Any
+import contextlib
+from collections.abc import Hashable
 
 import jax
+import numpy as np
+from jax import lax
 from jax._src import config
 from jax.extend import core
 from jax.interpreters import mlir
+
+from jaxfused._types import Aval, Operand
 
 _retype_p = core.Primitive("jaxfused_retype")
 _retype_p.def_abstract_eval(lambda _, *, aval: aval)
 mlir.register_lowering(_retype_p, lambda ctx, x, *, aval: [x], cacheable=False)
 
 
-def bare(aval: Any) -> Any:
+def bare(aval: Aval) -> Aval:
     """The type of an array that is the same on every device of a `shard_map`."""
     mat = aval.manual_axis_type
     return aval if mat.empty else aval.update(manual_axis_type=type(mat)())
 
 
-def _retype(x: Any, aval: Any) -> Any:
+def _retype(x: Operand, aval: Aval) -> Operand:
     return x if jax.typeof(x) == aval else _retype_p.bind(x, aval=aval)
 
 
-def as_bare(x: Any) -> Any:
+def as_bare(x: Operand) -> Operand:
     return _retype(x, bare(jax.typeof(x)))
 
 
-def placed_as(x: Any, aval: Any) -> Any:
+def placed_as(x: Operand, aval: Aval) -> Operand:
     """`x` with the sharding and the varying axes of `aval`."""
     if aval.sharding.mesh.empty:
         return x
@@ -38,6 +43,21 @@ def placed_as(x: Any, aval: Any) -> Any:
     return _retype(x, own.update(sharding=aval.sharding, manual_axis_type=aval.manual_axis_type))
 
 
-def unchecked() -> Any:
+def unchecked() -> contextlib.AbstractContextManager[object]:
     """A context in which nothing is said to vary."""
     return config._check_vma(False)
+
+
+def varying(x: Operand) -> frozenset[Hashable]:
+    """The axes of a `shard_map` along which devices may hold different values."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def layout(x: Operand) -> Hashable:
+    """All of a type but its dtype and its mesh."""
+    aval = jax.typeof(x)
+    return aval.shape, aval.weak_type, aval.sharding.spec, aval.manual_axis_type
+
+
+def weakly_typed(x: Operand, dtype: np.dtype) -> jax.Array:
+    return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=True, sharding=None)

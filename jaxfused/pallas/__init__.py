@@ -1,4 +1,4 @@
-"""Runs one launch: an elementwise program over many leaves, or a symmetric product. Private.
+"""The kernels, each beside a reference in `jnp`, and the checks of whether they can run.
 
-The kernels and `memory` import Mosaic GPU, so they are reached only through `executors`.
+Each `kernel` module imports Mosaic GPU, so it is reached only through `executors`.
 """

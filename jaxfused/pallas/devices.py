@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxfused._types import Device
+
 Capability = tuple[int, int]  # NVIDIA's compute capability: (8, 0) is sm_80, an A100.
 AMPERE: Capability = 8, 0
 HOPPER: Capability = 9, 0
@@ -20,12 +22,12 @@ def gpus() -> list[Any]:
         return []
 
 
-def _capability(device: Any) -> Capability:
+def _capability(device: Device) -> Capability:
     major, minor = map(int, device.compute_capability.split("."))
     return major, minor
 
 
-def is_hopper(devices: Sequence[Any] = ()) -> bool:
+def is_hopper(devices: Sequence[Device] = ()) -> bool:
     """Whether these GPUs, or else this process's, all have the symmetric product's instructions."""
     return set(map(_capability, devices or gpus())) == {HOPPER}
 
@@ -37,7 +39,7 @@ def _needs_newer_jax(card: str) -> str:
     )
 
 
-def too_old(devices: Sequence[Any]) -> str | None:
+def too_old(devices: Sequence[Device]) -> str | None:
     """Why no kernel may be compiled for these GPUs. Even to try would abort the process."""
     oldest = min(devices, key=_capability, default=None)
     if oldest is None or _capability(oldest) >= OLDEST:

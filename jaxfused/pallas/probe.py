@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jaxfused._types import Device, PyTree
 from jaxfused.internals import contexts
 from jaxfused.pallas import devices, executors, symmetric
-from jaxfused.pallas.multi_tensor import tiling
+from jaxfused.pallas.multi_tensor import ops, tiling
 from jaxfused.pallas.multi_tensor.program import (
     Columns,
     Executor,
-    Op,
+    Instruction,
     Program,
     Reduction,
     Results,
@@ -28,14 +30,17 @@ _FLOAT32 = np.dtype(np.float32)
 _PROGRAM = Program(
     arrays=(_FLOAT32, _FLOAT32),
     scalars=(Scalar(_FLOAT32, per_leaf=True),),
-    ops=(Op("mul", (1, 2), _FLOAT32), Op("sqrt", (3,), _FLOAT32)),
+    instructions=(
+        Instruction(ops.OPERATIONS[lax.mul_p], (1, 2), _FLOAT32),
+        Instruction(ops.OPERATIONS[lax.sqrt_p], (3,), _FLOAT32),
+    ),
     stores=(Store(4, overwrites=0),),
     reductions=(Reduction(0, "add"),),
 )
 
 
 def _verdict(
-    fn: Callable[..., Any], operands: Any, device: Any, is_right: Callable[[Any], bool]
+    fn: Callable[..., Any], operands: PyTree, device: Device, is_right: Callable[[Any], bool]
 ) -> str | None:
     try:
         results = jax.device_get(jax.jit(fn)(*jax.device_put(operands, device)))
@@ -44,13 +49,13 @@ def _verdict(
     return None if is_right(results) else "a probe launch gave a wrong result"
 
 
-def try_launch(run: Executor, device: Any) -> str | None:
+def try_launch(run: Executor, device: Device) -> str | None:
     """Why `run` cannot be trusted on `device`, or None if it gave the right answer."""
     roots = [np.arange(size, dtype=np.float32) % 50 for size in (3, 9001)]
     factors, first = np.array([4, 9], np.float32), [x + 1 for x in roots]
     expected = [x * np.sqrt(factor) for x, factor in zip(roots, factors, strict=True)]
 
-    def is_right(results: Any) -> bool:
+    def is_right(results: PyTree) -> bool:
         (stored,), (partials,) = results
         return all(map(np.allclose, stored, expected)) and partials.sum() == sum(map(sum, first))
 
@@ -58,7 +63,7 @@ def try_launch(run: Executor, device: Any) -> str | None:
     return _verdict(functools.partial(run, _PROGRAM), operands, device, is_right)
 
 
-def try_product(run: symmetric.Executor, device: Any) -> str | None:
+def try_product(run: symmetric.Executor, device: Device) -> str | None:
     """Like `try_launch`, with each operand laid out both ways. All numbers are small and whole."""
     side = 2 * symmetric.TILE
     x = np.random.default_rng(0).integers(-1, 2, (1, side, side)).astype(np.float32)
@@ -66,9 +71,9 @@ def try_product(run: symmetric.Executor, device: Any) -> str | None:
     expected = 3 * np.eye(side) + np.array([2 * (x + turned) - x @ turned, -turned @ x])
 
     def products(x: jax.Array, factors: jax.Array) -> list[jax.Array]:
-        half, brain = x.astype(jnp.float16), x.astype(jnp.bfloat16)
-        rows = run(symmetric.Form.ROWS, half, half, factors, half + half.mT)
-        columns = run(symmetric.Form.COLUMNS, brain, brain, factors)
+        float16, bfloat16 = x.astype(jnp.float16), x.astype(jnp.bfloat16)
+        rows = run(symmetric.Form.ROWS, float16, float16, factors, float16 + float16.mT)
+        columns = run(symmetric.Form.COLUMNS, bfloat16, bfloat16, factors)
         return [rows.astype(x.dtype), columns.astype(x.dtype)]
 
     return _verdict(products, (x, factors), device, functools.partial(np.array_equal, expected))

@@ -1,1 +1,1 @@
-"""Each optimizer's maths, in plain `jnp`. Private."""
+"""The transformations. Each file has whole optimizers: signature, docstring and maths in `jnp`."""

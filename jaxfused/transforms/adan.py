@@ -1,24 +1,18 @@
 """Adan."""
 
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
-from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
-
-
-class Settings(NamedTuple):
-    b1: Any
-    b2: Any
-    b3: Any
-    eps: Any
-    eps_root: Any
+from jaxfused import fusion
+from jaxfused._types import Mask, Transformation
+from jaxfused.transforms.common import chains, hyperparameters, leafwise
+from jaxfused.transforms.common.leafwise import Coefficients, Moment
 
 
 def _adan(
-    g: jax.Array, m: jax.Array, v: jax.Array, n: jax.Array, last: jax.Array, c: Any
+    g: jax.Array, m: jax.Array, v: jax.Array, n: jax.Array, last: jax.Array, c: Coefficients
 ) -> tuple[jax.Array, ...]:
     change = jnp.where(c["first"], 0, g - last)
     m, v = c["b1"].average(g, m), c["b2"].average(change, v)
@@ -27,31 +21,58 @@ def _adan(
     return direction / (jnp.sqrt(c["b3_factor"] * n + c["eps_root"]) + c["eps"]), m, v, n, g
 
 
-def _scaling(s: Settings) -> optax.GradientTransformation:
-    decays = {"b1": s.b1, "b2": s.b2, "b3": s.b3}
-    for name, decay in decays.items():
-        hyperparameters.check_decay(name, decay)
-    hyperparameters.check_not_negative("eps", s.eps)
-    hyperparameters.check_not_negative("eps_root", s.eps_root)
-    slow = dict(zip("mvn", map(hyperparameters.is_slow, decays.values()), strict=True), g=False)
+@fusion.optimizer
+def adan(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.98,
+    b2: ArrayLike = 0.92,
+    b3: ArrayLike = 0.99,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Mask = None,
+    *,
+    implementation: fusion.Implementation = None,
+) -> Transformation:
+    """Adan: `u = -learning_rate * (d + weight_decay * p)`.
 
-    def init(params: Any) -> optax.ScaleByAdanState:
-        moments = {field: precision.init_moment(params) for field in slow}
-        return optax.ScaleByAdanState(**moments, t=jnp.zeros([], jnp.int32))
+    `d = (m + (1 - b2) * v) / (sqrt(n + eps_root) + eps)`, from bias-corrected moving averages of
+    the gradient `g`, of its change `c` since the last step, and of `(g + (1 - b2) * c)**2`.
+    Differs from optax as `scale_by_adam` does.
 
-    def coefficients(count: jax.Array) -> dict[str, Any]:
+    Args:
+        learning_rate: The step size, or a schedule: a function of the step count.
+        b1: The decay rate of `m`.
+        b2: The decay rate of `v`.
+        b3: The decay rate of `n`.
+        eps: Added to the denominator, outside the root.
+        eps_root: Added inside the root, which keeps derivatives through a step finite.
+        weight_decay: A number or a schedule. It is multiplied by the learning rate.
+        mask: Which leaves decay: a tree of booleans, or a function of the parameters that makes
+            one. By default all.
+        implementation: None, "pallas" or "xla". See `fuse_fn`.
+
+    References:
+        Xie et al., 2022, "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep
+            Models". https://arxiv.org/abs/2208.06677
+
+    >>> tx, params = jaxfused.adan(0.25), jnp.ones(2)
+    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
+    >>> print(params.astype(jnp.float16))
+    [0.75 1.25]
+    """
+    decays = {"b1": b1, "b2": b2, "b3": b3}
+    hyperparameters.check_decay(b1=b1, b2=b2, b3=b3)
+    hyperparameters.check_not_negative(eps=eps, eps_root=eps_root)
+
+    def coefficients(count: jax.Array) -> Coefficients:
         c = leafwise.rates(**decays)
-        c["eps"], c["eps_root"] = hyperparameters.epsilon(s.eps), hyperparameters.widen(s.eps_root)
+        c["eps"], c["eps_root"] = hyperparameters.epsilon(eps), hyperparameters.widen(eps_root)
         factors = {f"{b}_factor": hyperparameters.correction(c[b].decay, count) for b in decays}
         return c | factors | {"first": count == 1}
 
-    return leafwise.transformation(init, _adan, coefficients, slow, counter="t")
-
-
-def adan(
-    learning_rate: Any, settings: Settings, weight_decay: Any, mask: Any
-) -> optax.GradientTransformationExtraArgs:
-    first, scale = _scaling(settings), chains.learning_rate(learning_rate)
-    return chains.with_decay(
-        weight_decay, mask, lambda decay, _: chains.chain(chains.Witness("n"), first, decay, scale)
-    )
+    m, v, n = (Moment(hyperparameters.is_slow(decay)) for decay in decays.values())
+    moments = {"m": m, "v": v, "n": n, "g": Moment(slow=False)}
+    first = leafwise.link(optax.ScaleByAdanState, moments, _adan, coefficients, counter="t")
+    decay = chains.WeightDecay(weight_decay, mask)
+    return chains.chain(first, decay, chains.learning_rate(learning_rate))

@@ -1,42 +1,33 @@
 """RMSProp, plain and centered."""
 
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.typing import ArrayLike
 
+from jaxfused import fusion
+from jaxfused._types import PyTree, State, Transformation
 from jaxfused.transforms import sgd
-from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
+from jaxfused.transforms.common import chains, hyperparameters, leafwise
+from jaxfused.transforms.common.leafwise import Coefficients, Moment
 
 
-class Settings(NamedTuple):
-    decay: Any
-    eps: Any
-    initial_scale: Any
-    eps_in_sqrt: bool
-    centered: bool
-    bias_correction: bool
-
-    @property
-    def needs_wide_state(self) -> bool:
-        return not self.bias_correction and hyperparameters.is_slow(self.decay)
+def _divide(g: jax.Array, variance: jax.Array, c: Coefficients, eps_in_sqrt: bool) -> jax.Array:
+    if eps_in_sqrt:
+        return g * lax.rsqrt(variance + c["eps"])
+    return g / (jnp.sqrt(variance) + c["eps"])
 
 
-def _divide(g: jax.Array, variance: jax.Array, c: Any, eps_in_sqrt: bool) -> jax.Array:
-    return (
-        g * lax.rsqrt(variance + c["eps"]) if eps_in_sqrt else g / (jnp.sqrt(variance) + c["eps"])
-    )
-
-
-def _plain(g: jax.Array, nu: jax.Array, c: Any, eps_in_sqrt: bool) -> tuple[jax.Array, ...]:
+def _plain(
+    g: jax.Array, nu: jax.Array, c: Coefficients, eps_in_sqrt: bool
+) -> tuple[jax.Array, ...]:
     nu = c["rate"].average(leafwise.square(g), nu)
     return _divide(g, c["factor"] * nu, c, eps_in_sqrt), nu
 
 
 def _centered(
-    g: jax.Array, mu: jax.Array, nu: jax.Array, c: Any, eps_in_sqrt: bool
+    g: jax.Array, mu: jax.Array, nu: jax.Array, c: Coefficients, eps_in_sqrt: bool
 ) -> tuple[jax.Array, ...]:
     mu = c["rate"].average(g, mu)
     nu = c["rate"].average(leafwise.square(g), nu)
@@ -45,39 +36,67 @@ def _centered(
     return _divide(g, variance, c, eps_in_sqrt), mu, nu
 
 
-def _scaling(s: Settings) -> optax.GradientTransformation:
-    hyperparameters.check_decay("decay", s.decay, may_be_one=not s.bias_correction)
-    hyperparameters.check_not_negative("eps", s.eps)
-    hyperparameters.check_not_negative("initial_scale", s.initial_scale)
-    fills = {"mu": 0, "nu": s.initial_scale} if s.centered else {"nu": s.initial_scale}
-
-    def init(params: Any) -> Any:
-        # optax does not export all four classes of this state.
-        link = optax.scale_by_stddev if s.centered else optax.scale_by_rms
-        empty: Any = link(bias_correction=s.bias_correction).init(None)
-        wide = s.needs_wide_state
-        return empty._replace(
-            **{k: precision.init_moment(params, fill=x, wide=wide) for k, x in fills.items()}
-        )
-
-    def coefficients(count: jax.Array | None) -> dict[str, Any]:
-        c = leafwise.rates(rate=s.decay)
-        factor = 1.0 if count is None else hyperparameters.correction(c["rate"].decay, count)
-        return c | {"eps": hyperparameters.epsilon(s.eps), "factor": factor}
-
-    return leafwise.transformation(
-        init,
-        _centered if s.centered else _plain,
-        coefficients,
-        dict.fromkeys(fills, hyperparameters.is_slow(s.decay)),
-        counter="count" if s.bias_correction else None,
-        options=(bool(s.eps_in_sqrt),),
-    )
-
-
+@fusion.optimizer
 def rmsprop(
-    learning_rate: Any, settings: Settings, momentum: Any, nesterov: bool
-) -> optax.GradientTransformationExtraArgs:
-    scale, last = chains.learning_rate(learning_rate), sgd.momentum(momentum, nesterov)
-    first = _scaling(settings)
-    return chains.chain(chains.Witness("nu", wide=settings.needs_wide_state), first, scale, last)
+    learning_rate: optax.ScalarOrSchedule,
+    decay: ArrayLike = 0.9,
+    eps: ArrayLike = 1e-8,
+    initial_scale: ArrayLike = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: ArrayLike | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+    *,
+    implementation: fusion.Implementation = None,
+) -> Transformation:
+    """RMSProp: `u = -learning_rate * g / sqrt(v + eps)`.
+
+    `v` is a moving average of `g**2`. Differs from optax as `scale_by_adam` does, and a variance
+    that rounding took below 0 counts as 0.
+
+    Args:
+        learning_rate: The step size, or a schedule: a function of the step count.
+        decay: The decay rate of `v`.
+        eps: Added to the denominator.
+        initial_scale: The first average of `g**2`.
+        eps_in_sqrt: If False the denominator is `sqrt(v) + eps`, as in torch.
+        centered: Whether `v` is the variance of `g`, and not the mean of its square.
+        momentum: The decay rate of a momentum that is applied to `u`. By default there is none.
+        nesterov: Whether that momentum is Nesterov's.
+        bias_correction: Whether `v` is corrected for its start at zero, as in Adam.
+        implementation: None, "pallas" or "xla". See `fuse_fn`.
+
+    References:
+        Tieleman and Hinton, 2012, "Neural Networks for Machine Learning", lecture 6.5.
+        For `centered`: Graves, 2013, "Generating Sequences With Recurrent Neural Networks".
+            https://arxiv.org/abs/1308.0850
+
+    >>> tx, params = jaxfused.rmsprop(0.25, decay=0.75), jnp.ones(2)
+    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
+    >>> print(params.astype(jnp.float16))
+    [0.5 1.5]
+    """
+    hyperparameters.check_decay(decay=decay, may_be_one=not bias_correction)
+    hyperparameters.check_not_negative(eps=eps, initial_scale=initial_scale)
+    fills = {"mu": 0, "nu": initial_scale} if centered else {"nu": initial_scale}
+
+    def make_state(**fields: PyTree) -> State:  # optax does not export all four of its classes.
+        theirs = optax.scale_by_stddev if centered else optax.scale_by_rms
+        empty: State = theirs(bias_correction=bias_correction).init(None)
+        return empty._replace(**fields)
+
+    def coefficients(count: jax.Array | None) -> Coefficients:
+        c = leafwise.rates(rate=decay)
+        factor = 1.0 if count is None else hyperparameters.correction(c["rate"].decay, count)
+        return c | {"eps": hyperparameters.epsilon(eps), "factor": factor}
+
+    first = leafwise.link(
+        make_state,
+        {field: Moment(hyperparameters.is_slow(decay), fill=x) for field, x in fills.items()},
+        _centered if centered else _plain,
+        coefficients,
+        counter="count" if bias_correction else None,
+        options=(bool(eps_in_sqrt),),
+    )
+    return chains.chain(first, chains.learning_rate(learning_rate), sgd.trace(momentum, nesterov))

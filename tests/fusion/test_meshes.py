@@ -13,7 +13,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
-from jaxfused.internals import lowering
 from tests.support import references as ref
 from tests.support.backends import first_step, kernel_aliases, lower_for_cuda, optax_step
 from tests.support.meshes import (
@@ -234,13 +233,10 @@ def test_uneven_shards_stay_on_xla_and_their_padding_out_of_the_norms(emulated):
     assert {(x.leaves, x.elements) for x in emulated.launches} == {(1, 8)}
 
 
-@pytest.mark.parametrize("cause", ["unplaced", "no mesh in any type", "unknown JAX"])
-def test_without_known_shards_xla_does_the_work_and_says_so(emulated, monkeypatch, cause):
+@pytest.mark.parametrize("cause", ["unplaced", "no mesh in any type"])
+def test_without_known_shards_xla_does_the_work_and_says_so(emulated, cause):
     batch = jax.device_put(jnp.ones(8), NamedSharding(line(), P("x")))
     args = jax.device_get((PARAMS, GRADIENTS[0]))
-    if cause == "unknown JAX":
-        args = jax.device_put(args, NamedSharding(line(), P()))
-        monkeypatch.delattr(lowering, "program_shardings")
 
     def step(tx):
         def run(params, grads, x):

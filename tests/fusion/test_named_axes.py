@@ -164,12 +164,12 @@ def test_the_axis_of_a_vmap_in_a_shard_map_is_not_taken_for_a_replicated_one():
     found = []
 
     def member(x):
-        found.append(norms.spread([x], ("x", "members")))
+        found.append(norms._replication([x], ("x", "members")))
         return x
 
     mapped = jax.vmap(member, axis_name="members")
     jax.shard_map(mapped, mesh=line(), in_specs=P("x"), out_specs=P("x"))(np.ones((16, 2)))
-    assert found == [norms.Spread(("x", "members"), (1,))]
+    assert found == [norms._Replication(("x", "members"), (1,))]
 
 
 def test_a_mesh_axis_may_have_any_name():

@@ -69,7 +69,7 @@ def test_a_buffer_is_overwritten_only_by_its_last_reader(shapes, names, dtype, r
             params, tx.init(params), params
         )
     free = frozenset(i for i in range(len(jaxpr.in_avals)) if random.random() < 0.8)
-    made = plan.make(jaxpr, plan.Buffers(free, {}))
+    made = plan.make(jaxpr, plan.Donation(free, {}))
     gone = set()
     for stage in made.stages:
         assert gone.isdisjoint(v for n in stage.nodes for v in n.inputs)

@@ -376,12 +376,12 @@ def test_disable_jit_shows_values_to_python():
 
 
 def test_the_self_check_passes():
-    assert tracers.work()
+    assert tracers.can_be_followed()
 
 
 def test_if_the_self_check_fails_update_takes_xla_and_step_the_kernels(emulated, monkeypatch):
     monkeypatch.delattr(tracers.pe, "DynamicJaxprTracer")
-    tracers.work.cache_clear()
+    tracers.can_be_followed.cache_clear()
     tx = jaxfused.adam(0.1)
     try:
         with warnings.catch_warnings(record=True) as caught:
@@ -391,7 +391,7 @@ def test_if_the_self_check_fails_update_takes_xla_and_step_the_kernels(emulated,
                 lambda p, s, g: jaxfused.step(tx, g, s, p), *arguments(tx), launches=1
             )
     finally:
-        tracers.work.cache_clear()
+        tracers.can_be_followed.cache_clear()
     assert ["cannot follow" in str(w.message) for w in caught] == [True]
     expected = ref.with_optax(optax.adam(0.1), PARAMS, [GRADS])
     ref.assert_close((updated, stepped), (expected, expected))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
+from jaxfused import _intrinsics
 from jaxfused.fusion.planning import graph
 from jaxfused.internals import jaxprs
 from tests.support import references as ref
@@ -207,7 +208,7 @@ def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, batch
 def test_a_batch_waits_for_the_one_before_it(monkeypatch):
     """Otherwise XLA may hold the temporaries of all at once."""
     traced = jax.make_jaxpr(orthogonalized(ns_steps=1))(ref.draw([(4, 5), (6, 7), (8, 9)]))
-    monkeypatch.setattr(graph, "is_apart", lambda _: False)
+    monkeypatch.setattr(_intrinsics, "name_of", lambda eqn: eqn.primitive.name)
     behind = collections.defaultdict(set)  # The sides of the products that a value depends on.
     for node in graph.build(traced, {}).nodes:
         sides = set().union(*map(behind.__getitem__, node.inputs))

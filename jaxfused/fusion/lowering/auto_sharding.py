@@ -5,7 +5,6 @@ work ties each gradient to its parameter and its state, so XLA will shard them a
 """
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -15,25 +14,24 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jaxfused.fusion import watch
+from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion.planning import shards
-from jaxfused.fusion.planning.graph import Regions
+from jaxfused.fusion.planning.graph import UnionFind
 from jaxfused.fusion.planning.shards import Evidence, Hint, Placement
-from jaxfused.internals import lowering
+from jaxfused.internals import jaxprs, lowering
+from jaxfused.internals.surroundings import Surroundings
 from jaxfused.pallas.multi_tensor import ops
-
-_ELEMENTWISE = {*ops.NAMES, "add_any", "reduce_precision", "jaxfused_missed", "jaxfused_watched"}
 
 _Given = list[tuple[Any, Hint]]  # Variables, and what is known of them.
 
 
-def _same_shape(a: Any, b: Any) -> bool:
+def _same_shape(a: Atom, b: Atom) -> bool:
     if isinstance(a, core.Literal) or isinstance(b, core.Literal):
         return False
     return getattr(a.aval, "shape", ()) == getattr(b.aval, "shape", ()) != ()
 
 
-def _counterparts(eqn: Any, jaxpr: Any) -> Iterator[tuple[Any, Any]]:
+def _counterparts(eqn: Equation, jaxpr: Jaxpr) -> Iterator[tuple[Any, Any]]:
     """Each variable of an equation, and what it is called in a jaxpr that the equation runs."""
     yield from zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False)
     if len(eqn.outvars) == len(jaxpr.outvars):
@@ -41,13 +39,13 @@ def _counterparts(eqn: Any, jaxpr: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _stated(
-    variables: Sequence[Any], shardings: Sequence[Any], evidence: Evidence, **options: bool
+    variables: Sequence[Atom], shardings: Sequence[Any], evidence: Evidence, **options: bool
 ) -> _Given:
     hints = (shards.hint_from(sharding, evidence, **options) for sharding in shardings)
     return [(var, hint) for var, hint in zip(variables, hints, strict=False) if hint]
 
 
-def _constraints(eqn: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+def _constraints(eqn: Equation) -> tuple[Sequence[Any], Sequence[Any]]:
     """The shardings to which an equation moves its operands, and those of its results."""
     match eqn.primitive.name:
         case "sharding_constraint":
@@ -62,19 +60,19 @@ def _constraints(eqn: Any) -> tuple[Sequence[Any], Sequence[Any]]:
 class _Ties:
     """Which variables of a jaxpr are sharded alike, and what its own constraints say of them."""
 
-    def __init__(self, jaxpr: Any, found: "_Found") -> None:
-        self.regions, self.holds_fused = Regions(), False
+    def __init__(self, jaxpr: Jaxpr, found: "_Found") -> None:
+        self.alike, self.holds_fused = UnionFind(), False
         self._hints: _Given = []
         for eqn in jaxpr.eqns:
             name, (operands, results) = eqn.primitive.name, _constraints(eqn)
             hints = _stated(eqn.invars, operands, Evidence.WANTED)
             hints += _stated(eqn.outvars, results, Evidence.STATED)
             self._hints += hints
-            if name in _ELEMENTWISE:
+            if ops.of(eqn):
                 self._join((v, eqn.outvars[0]) for v in eqn.invars)
             elif name in ("optimization_barrier", "device_put") and not hints:
                 self._join(zip(eqn.invars, eqn.outvars, strict=True))
-            for inner in watch.bodies(eqn):
+            for inner in jaxprs.bodies(eqn):
                 self.holds_fused |= name == "jaxfused" or found[inner].holds_fused
                 if name != "shard_map":
                     self._look_into(eqn, inner, found, moved={id(var) for var, _ in hints})
@@ -82,31 +80,31 @@ class _Ties:
     def _join(self, pairs: Iterator[tuple[Any, Any]]) -> None:
         for a, b in pairs:
             if _same_shape(a, b):
-                self.regions.join(a, b)
+                self.alike.union(a, b)
 
-    def _look_into(self, eqn: Any, jaxpr: Any, found: "_Found", moved: set[int]) -> None:
+    def _look_into(self, eqn: Equation, jaxpr: Jaxpr, found: "_Found", moved: set[int]) -> None:
         inner, first = found[jaxpr], dict[Hashable, Any]()
         pairs = [p for p in _counterparts(eqn, jaxpr) if _same_shape(*p) and id(p[0]) not in moved]
-        self._join((ours, first.setdefault(inner.regions.of(its), ours)) for ours, its in pairs)
+        self._join((ours, first.setdefault(inner.alike.find(its), ours)) for ours, its in pairs)
         hints = inner.hints([its for _, its in pairs], [])
         self._hints += [(ours, hint) for (ours, _), hint in zip(pairs, hints, strict=True) if hint]
 
-    def hints(self, variables: Sequence[Any], given: _Given) -> list[Hint | None]:
+    def hints(self, variables: Sequence[Atom], given: _Given) -> list[Hint | None]:
         """The strongest hint for each variable, with what is `given` from outside the jaxpr."""
         own: dict[Any, Hint | None] = {}
         tied: dict[Hashable, Hint | None] = {}
         for var, hint in (*given, *self._hints):
             if not isinstance(var, core.Literal):
-                region = self.regions.of(var)
+                group = self.alike.find(var)
                 weaker = hint._replace(evidence=min(hint.evidence, Evidence.TIED))
                 own[var] = shards.strongest([own.get(var), hint])
-                tied[region] = shards.strongest([tied.get(region), weaker])
+                tied[group] = shards.strongest([tied.get(group), weaker])
 
-        def of(var: Any) -> Hint | None:
+        def of(var: Atom) -> Hint | None:
             hint = own.get(var)
             if hint and hint.of_argument and hint.evidence is Evidence.STATED:
                 return hint
-            return shards.strongest([hint, tied.get(self.regions.of(var))])
+            return shards.strongest([hint, tied.get(self.alike.find(var))])
 
         return [None if isinstance(v, core.Literal) else of(v) for v in variables]
 
@@ -116,12 +114,14 @@ class _Found(dict):
 
     on_several_layouts: set[Any] | None = None
 
-    def __missing__(self, jaxpr: Any) -> _Ties:
+    def __missing__(self, jaxpr: Jaxpr) -> _Ties:
         self[jaxpr] = _Ties(jaxpr, self)
         return self[jaxpr]
 
 
-def _given_inside(jaxpr: Any, given: _Given, eqn: Any, inner: Any, found: _Found) -> _Given:
+def _given_inside(
+    jaxpr: Jaxpr, given: _Given, eqn: Equation, inner: Jaxpr, found: _Found
+) -> _Given:
     """From what is given for a jaxpr to what is given for one that an equation of it runs."""
     local = eqn.primitive.name == "shard_map"  # Its arrays are smaller inside.
     pairs = [pair for pair in _counterparts(eqn, inner) if local or _same_shape(*pair)]
@@ -133,14 +133,14 @@ def _given_inside(jaxpr: Any, given: _Given, eqn: Any, inner: Any, found: _Found
     return stated + [(var, hint) for var, hint in inherited if hint and id(var) not in moved]
 
 
-def _called_on_several_layouts(main: Any, given: _Given, found: _Found) -> set[Any]:
+def _called_on_several_layouts(main: Jaxpr, given: _Given, found: _Found) -> set[Any]:
     """JAX lowers a jaxpr once, however often it is called, so no one layout suits these."""
     seen: dict[int, set[Any]] = collections.defaultdict(set)
     todo, several = [(main, given)], set()
     while todo:
         jaxpr, given = todo.pop()
         for eqn in jaxpr.eqns:
-            for inner in filter(lambda x: found[x].holds_fused, watch.bodies(eqn)):
+            for inner in filter(lambda x: found[x].holds_fused, jaxprs.bodies(eqn)):
                 inside = _given_inside(jaxpr, given, eqn, inner, found)
                 for var, hint in inside:
                     if hint.evidence > Evidence.WANTED and _same_shape(var, var):
@@ -151,21 +151,18 @@ def _called_on_several_layouts(main: Any, given: _Given, found: _Found) -> set[A
     return several
 
 
-def _hints(ctx: mlir.LoweringRuleContext) -> list[Hint | None]:
+def _hints(around: Surroundings, found: _Found) -> list[Hint | None]:
     """For the equation's operands and results, from the program inwards."""
-    levels, found = list(lowering.enclosing())[::-1], lowering.per_module(ctx, _Found)
-    main, (arguments, results) = levels[0][0], lowering.program_shardings()
-    given = _stated(main.invars, arguments[-len(main.invars) :], Evidence.STATED, of_argument=True)
-    given += _stated(main.outvars, results[-len(main.outvars) :], Evidence.WANTED)
+    main = around.levels[0].jaxpr
+    given = _stated(main.invars, around.argument_shardings, Evidence.STATED, of_argument=True)
+    given += _stated(main.outvars, around.result_shardings, Evidence.WANTED)
     if found.on_several_layouts is None:
         found.on_several_layouts = _called_on_several_layouts(main, given, found)
-    for (jaxpr, eqn), (inner, _) in itertools.pairwise(levels):
+    for (jaxpr, eqn), (inner, _) in itertools.pairwise(around.levels):
         # By equation, since the lowering of a loop traces its body anew.
-        shared = not found.on_several_layouts.isdisjoint(watch.bodies(eqn))
+        shared = not found.on_several_layouts.isdisjoint(jaxprs.bodies(eqn))
         given = [] if shared else _given_inside(jaxpr, given, eqn, inner, found)
-    jaxpr, eqn = levels[-1]
-    if eqn.primitive is not ctx.primitive:
-        raise LookupError("The equation is not on the stack.")
+    jaxpr, eqn = around.levels[-1]
     return found[jaxpr].hints([*eqn.invars, *eqn.outvars], given)
 
 
@@ -175,23 +172,21 @@ def open_mesh(ctx: mlir.LoweringRuleContext) -> AbstractMesh | None:
     The mesh is empty if there are several devices, and nothing names their axes.
     """
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    where = ctx.module_context.axis_context
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-    if mesh.are_all_axes_manual or (getattr(where, "num_devices", 0) == 1 and mesh.empty):
+    if mesh.are_all_axes_manual or (mesh.empty and lowering.target(ctx).is_one_device):
         return None
     return mesh
 
 
-def find(ctx: mlir.LoweringRuleContext) -> Placement | None:
+def find(ctx: mlir.LoweringRuleContext, around: Surroundings) -> Placement | None:
     """Where the equation's arrays lie, if it has an `open_mesh`."""
     mesh = open_mesh(ctx)
     if mesh is None:
         return None
     hints: list[Hint | None] = [None] * (len(ctx.avals_in) + len(ctx.avals_out))
     if mesh.empty or shards.is_left_to_xla(mesh):
-        with contextlib.suppress(*lowering.UNKNOWN_JAX):  # Then XLA does the work, with a warning.
-            hints = _hints(ctx)
+        hints = _hints(around, lowering.per_module(ctx, _Found))
     if mesh.empty and (hint := shards.strongest(hints)):
         mesh = hint.sharding.mesh.abstract_mesh
     return Placement(mesh, hints)

@@ -1,7 +1,6 @@
 """Runs a plan: its launches on an executor, and the rest as ordinary JAX."""
 
 import collections
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,18 +11,10 @@ from jaxfused.fusion.lowering.launch import run as run_launch
 from jaxfused.fusion.planning.classify import fold_of
 from jaxfused.fusion.planning.graph import Kind, Node, Value, before
 from jaxfused.fusion.planning.plan import Launch, Plan, Stage
-from jaxfused.internals import types
-from jaxfused.pallas.multi_tensor import ops
+from jaxfused.internals import jaxprs, types
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _MAX_DEPTH = 64  # Of the scalar work that is done for all leaves at once.
-
-
-def _bind(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    primitive = node.eqn.primitive
-    with node.eqn.ctx.manager:
-        result = primitive.bind(*inputs, **primitive.get_bind_params(node.eqn.params))
-    return result if primitive.multiple_results else [result]
 
 
 def _scalars(node: Node) -> list[Value]:
@@ -31,6 +22,8 @@ def _scalars(node: Node) -> list[Value]:
 
 
 class _Run:
+    """The values so far, as tracers of the function that is being lowered."""
+
     def __init__(self, env: dict[Value, Any], emulate: bool) -> None:
         self._env = env
         self._emulate = emulate
@@ -61,10 +54,10 @@ class _Run:
         else:
             traced = (var.aval for var in node.eqn.invars)
             inputs = list(map(types.placed_as, map(self.read, node.inputs), traced))
-            results = list(map(types.as_bare, _bind(node, inputs)))
+            results = list(map(types.as_bare, jaxprs.bind(node.eqn, inputs)))
         self._env.update(zip(node.outputs, results, strict=True))
 
-    def _work(self, value: Value) -> Any:
+    def _work(self, value: Value) -> object:
         """What a scalar is made by, if that can be done to a vector as well."""
         node = value.node
         if node is None:
@@ -72,12 +65,12 @@ class _Run:
         if node.kind is Kind.REDUCE:
             return fold_of(node), len(self._subtotals[node]), len(_scalars(node))
         dtypes = [v.dtype for v in node.inputs if v.size == 1]
-        if len(dtypes) == len(node.inputs) and ops.supports(node.name, dtypes, value.dtype):
+        if len(dtypes) == len(node.inputs) and node.op and node.op.accepts(dtypes, value.dtype):
             return node.name, node.eqn.params, dtypes
         return None
 
     def _vector(self, column: tuple[Value, ...], depth: int = 0) -> jax.Array:
-        """A scalar for each leaf. Work that is the same for all, as a trust ratio, is done once."""
+        """A scalar for each leaf. Equal work, such as LAMB's trust ratio, is done on one vector."""
         column = tuple(before(value, *_RESHAPES) for value in column)
         if column not in self._vectors:
             self._vectors[column] = self._make_vector(column, depth)
@@ -94,7 +87,7 @@ class _Run:
         if nodes[0].kind is Kind.REDUCE:
             columns = zip(*(self._subtotals[node] for node in nodes), strict=True)
             return reductions.finish(nodes[0], list(map(reductions.gather, columns)), inputs)
-        return _bind(nodes[0], inputs)[0]
+        return jaxprs.bind(nodes[0].eqn, inputs)[0]
 
     def _launch(self, launch: Launch) -> list[jax.Array]:
         """Returns the partial results of its reductions."""

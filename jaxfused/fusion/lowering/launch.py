@@ -16,13 +16,14 @@ from jax.extend import core
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxfused._types import Aval, MlirValue
 from jaxfused.fusion import report
 from jaxfused.fusion.planning import shards
-from jaxfused.fusion.planning.graph import Value, is_apart
+from jaxfused.fusion.planning.graph import Value
 from jaxfused.fusion.planning.plan import Launch
 from jaxfused.internals import lowering, types
 from jaxfused.pallas import executors
-from jaxfused.pallas.multi_tensor import reference, tiling
+from jaxfused.pallas.multi_tensor import ops, reference, tiling
 from jaxfused.pallas.multi_tensor.program import (
     Columns,
     Executor,
@@ -76,10 +77,10 @@ class _Call:
     """A launch without its values."""
 
     program: Program
-    tree: Any
+    tree: Any  # The structure of `(scalars, arrays)`.
     sizes: tuple[int, ...]
     blocks: int
-    shardings: tuple[Any, ...]
+    shardings: tuple[Any, ...]  # All None without a mesh.
     executor: Executor
     aligned: Places
 
@@ -89,13 +90,13 @@ def _is_aligned(value: Value) -> bool:
 
     That is known only of our own batches: Muon's iteration returns equal parts of whole buffers.
     """
-    if value.node is None or not is_apart(value.node.eqn) or value.sharding is not None:
+    if value.node is None or value.node.name != "opaque" or value.sharding is not None:
         return False
     return value.size * value.dtype.itemsize % tiling.BUFFER_ALIGNMENT_BYTES == 0
 
 
 def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
-    """See `pallas.spec.Executor`."""
+    """See `program.Executor`."""
     operands, tree = jax.tree.flatten((scalars, arrays))
     executor = reference.run if emulate else executors.launch
     sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
@@ -113,7 +114,7 @@ def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> 
 
 
 @launch_p.def_abstract_eval
-def _types(*avals: Any, call: _Call) -> list[Any]:
+def _types(*avals: Aval, call: _Call) -> list[Any]:
     leaves, blocks, where = call.tree.unflatten(avals)[1][0], call.blocks, dict[str, Any]()
     if call.shardings[0] is not None:
         mesh = call.shardings[0].mesh
@@ -135,10 +136,10 @@ class _Reductions(dict):
     """The results of the read-only launches that a module has so far."""
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: MlirValue, call: _Call) -> Any:
     program, executor = call.program, call.executor
     if executor is executors.launch:
-        for_export = ctx.is_forward_compat()
+        for_export = lowering.target(ctx).is_forward_compatible
         executor = functools.partial(executors.launch, for_export=for_export, aligned=call.aligned)
 
     def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
@@ -151,7 +152,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call) -> Any:
         scalars, columns = call.tree.unflatten(operands)
         in_specs = [PartitionSpec()] * len(scalars) + specs * len(columns)
         out_specs = specs * len(program.stores) + [partials_spec(mesh)] * len(program.partials_rows)
-        if not any(op.name == "position" and op.args for op in program.ops):
+        if not any(x.operation is ops.POSITION and x.args for x in program.instructions):
             return on_shards(local, mesh, operands, in_specs, out_specs)
         names = shards.open_axes(mesh)
         shapes = [(*x.shape[:-1], x.shape[-1] * program.span(0)) for x in columns[0]]

@@ -30,7 +30,10 @@ class Subtotal(NamedTuple):
 
 
 class _Runs:
-    """A launch's runs of leaves that belong to the same reductions, and have the same replicas."""
+    """The runs of a launch: neighbouring leaves with the same reductions and the same replicas.
+
+    A global norm has one run of all leaves. LAMB's norms have a run for each leaf.
+    """
 
     def __init__(self, launch: Launch, accumulator: Accumulator) -> None:
         numbers = launch.program.partials_rows[accumulator]

@@ -10,6 +10,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from jaxfused._types import Jaxpr, MlirValue, Operand, Params
 from jaxfused.fusion import report
 from jaxfused.fusion.lowering import auto_sharding
 from jaxfused.fusion.lowering.launch import on_shards
@@ -30,7 +31,11 @@ def _on_xla(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend:
 def symmetric_product(
     formula: str, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array
 ) -> jax.Array:
-    """See `symmetric.Executor`. `formula` is the value of a `Form`."""
+    """`p * einsum(formula, x, y) + q * I + r * addend`, where `factors` is `(p, q, r)`.
+
+    The product and the optional addend must be symmetric, so that half of the result need not be
+    computed. `formula` is the value of a `Form`.
+    """
     form, operands = Form(formula), (x, y, factors, *addend)
     if not symmetric.suits_kernel(form, x):
         return _on_xla(form, *operands)
@@ -39,16 +44,16 @@ def symmetric_product(
     return product_p.bind(*operands, jaxpr=jaxpr, form=form, route=Route(None))
 
 
-def _evaluate(*operands: Any, jaxpr: Any, **_: Any) -> jax.Array:
+def _evaluate(*operands: Operand, jaxpr: Jaxpr, **_: object) -> jax.Array:
     return core.jaxpr_as_fun(jaxpr)(*operands)[0]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+def _jvp(primals: Sequence[Operand], tangents: Sequence[Operand], **params: Params) -> Any:
     dense = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(_evaluate, **params), tuple(primals), dense)
 
 
-def _batch(operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+def _batch(operands: Sequence[Operand], dims: Sequence[int | None], **params: Params) -> Any:
     return jax.vmap(functools.partial(_evaluate, **params), tuple(dims))(*operands), 0
 
 
@@ -63,12 +68,13 @@ def _executor(ctx: mlir.LoweringRuleContext, route: Route) -> symmetric.Executor
     def on_xla(cause: str, warning: bool) -> None:
         report.add_note(ctx, f"Symmetric products are on XLA, because {cause}.", warning=warning)
 
-    if route.implementation == "xla" or ctx.module_context.shape_poly_state.dim_vars:
+    target = lowering.target(ctx)
+    if route.implementation == "xla" or target.has_symbolic_shapes:
         return None
     if not route.emulate:
-        if lowering.platforms(ctx) != ("cuda",) or not devices.is_hopper(lowering.target_gpus(ctx)):
+        if not (target.is_cuda and devices.is_hopper(target.gpus)):
             return None
-        if lowering.is_for_export(ctx):
+        if target.is_export:
             on_xla("an export may be loaded on a card that is not a Hopper", warning=False)
             return None
     if _may_be_split(auto_sharding.open_mesh(ctx)):
@@ -82,7 +88,9 @@ def _executor(ctx: mlir.LoweringRuleContext, route: Route) -> symmetric.Executor
     return executors.product
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, form: Form, route: Route) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *args: MlirValue, jaxpr: Jaxpr, form: Form, route: Route
+) -> Any:
     ctx = ctx.replace(avals_in=jaxpr.in_avals)
     executor = _executor(ctx, route)
     if executor is None:
@@ -95,7 +103,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, jaxpr: Any, form: Form, ro
     def on_mesh(*operands: jax.Array) -> Sequence[jax.Array]:
         return on_shards(local, mesh, operands, [PartitionSpec()] * len(args), [PartitionSpec()])
 
-    report.add_product(ctx)
+    with report.editing(ctx) as record:
+        record.symmetric_products += 1
     mesh: Any = auto_sharding.open_mesh(ctx)
     return mlir.lower_fun(local if mesh is None else on_mesh)(ctx, *args)
 

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused._types import Equation
 from jaxfused.fusion.planning import classify
-from jaxfused.fusion.planning.graph import CALLS, Builder, Graph, Value, build
+from jaxfused.fusion.planning.graph import Builder, Graph, Value, build
 from jaxfused.internals import jaxprs
 from jaxfused.pallas.multi_tensor import ops
 
@@ -45,7 +46,7 @@ def _spares_work(branches: Sequence[Graph]) -> bool:
     )
 
 
-def _is_harmless(eqn: Any) -> bool:
+def _is_harmless(eqn: Equation) -> bool:
     """Whether an equation may run in a branch that was not taken.
 
     A callback may not, nor a foreign primitive, nor a loop that might never end.
@@ -53,7 +54,9 @@ def _is_harmless(eqn: Any) -> bool:
     name = eqn.primitive.name
     if name in ("while", "random_gamma"):
         return False
-    known = name in CALLS or name in ops.NAMES or name.startswith(("random_", "jaxfused"))
+    known = (
+        name in jaxprs.CALLS or ops.of(eqn) is not None or name.startswith(("random_", "jaxfused"))
+    )
     return known or getattr(lax, f"{name}_p", None) is eqn.primitive or name in _ALSO_HARMLESS
 
 
@@ -70,14 +73,18 @@ def _select(number: int) -> Callable[..., jax.Array]:
     return lambda index, chosen, other: lax.select(index == number, chosen, other)
 
 
-def _tell(eqn: Any) -> dict[str, Any]:
+def _mark_in_cond(eqn: Equation) -> dict[str, Any]:
     if eqn.primitive.name != "jaxfused":
         return {}
     return {"route": dataclasses.replace(eqn.params["route"], in_cond=True)}
 
 
-def flatten(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
-    """The results of a `cond`. A guard's is flattened, since it nearly always does the work."""
+def flatten(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
+    """The rewrite of a `cond`.
+
+    A guard's becomes selects, since it nearly always does its work. One that skips work on a
+    schedule, such as "every tenth step", stays a `cond`.
+    """
     if eqn.params.get("branches_platforms") is not None:
         return None
     (index, *operands), branches = inputs, eqn.params["branches"]
@@ -90,8 +97,8 @@ def flatten(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | No
     harmless = all(_is_harmless(e) for branch in branches for e in jaxprs.equations(branch))
     pays = all(map(_is_cheap, graphs)) and not (_spares_work(graphs) and _is_scheduled(index))
     if not (harmless and pays):
-        told = tuple(jaxprs.map_params(branch, _tell) for branch in branches)
-        return builder.keep(eqn.replace(params=eqn.params | {"branches": told}), inputs)
+        marked = tuple(jaxprs.map_params(branch, _mark_in_cond) for branch in branches)
+        return builder.keep(eqn.replace(params=eqn.params | {"branches": marked}), inputs)
     results = builder.inline(branches[0], operands)
     for number, branch in enumerate(branches[1:], 1):
         results = [

@@ -1,15 +1,29 @@
-"""Cuts a launch's leaves into parts, so that none keeps much memory waiting for a later one."""
+"""Cuts a launch's leaves into parts, so that early gradients do not wait for late ones.
+
+One launch over a whole unrolled model would need all its gradients at once. In parts, XLA can
+update the last layers, and free their gradients, while the backward pass goes on.
+"""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from jaxfused.fusion.lowering.arrivals import AT_THE_START, Arrival
 from jaxfused.fusion.planning import shards
-from jaxfused.fusion.planning.graph import Graph, Value, is_apart
-from jaxfused.fusion.planning.jobs import Recipe
+from jaxfused.fusion.planning.graph import Graph, Value
+from jaxfused.fusion.planning.jobs import Job
 
 # On one device. XLA's scheduler puts off whatever writes the most, in place or not, so a part
 # should be no larger than a large leaf. AdamW's then takes 50 microseconds or more on an H200.
 MOST_WAITING_BYTES = 2**25
+
+
+class Arrival(NamedTuple):
+    """When a program makes a value. Two are equal only for the results of one operation."""
+
+    depth: int  # The longest chain of operations that leads to it.
+    number: int
+
+
+AT_THE_START = Arrival(0, 0)
 
 
 class Cutter:
@@ -20,7 +34,7 @@ class Cutter:
         self._taken: dict[Value, Arrival] = {}
         for number, node in enumerate(graph.nodes):
             ready = self._latest(node.inputs)
-            if is_apart(node.eqn):
+            if node.name == "opaque":
                 ready = Arrival(ready.depth + 1, number)
                 self._taken.update(dict.fromkeys(node.inputs, ready))
             self._ready.update(dict.fromkeys(node.outputs, ready))
@@ -28,30 +42,30 @@ class Cutter:
     def _latest(self, values: Iterable[Value]) -> Arrival:
         return max((self._ready.get(v, AT_THE_START) for v in values), default=AT_THE_START)
 
-    def _turn(self, recipe: Recipe) -> Arrival:
+    def _turn(self, job: Job) -> Arrival:
         """When a leaf's work can be done or, if it is for a batch, when that can."""
-        takers = (self._taken[v] for v in recipe.stores if v in self._taken)
-        return max(takers, default=self._latest(recipe.arrays + recipe.scalars))
+        takers = (self._taken[v] for v in job.stores if v in self._taken)
+        return max(takers, default=self._latest(job.arrays + job.scalars))
 
-    def _waiting_bytes(self, recipe: Recipe) -> int:
+    def _waiting_bytes(self, job: Job) -> int:
         """Of what comes last or goes into a batch. The rest, such as moments, is there anyway."""
-        waiting, last = [v for v in recipe.stores if v in self._taken], self._latest(recipe.arrays)
-        waiting += (v for v in recipe.arrays if self._latest([v]) == last != AT_THE_START)
+        waiting, last = [v for v in job.stores if v in self._taken], self._latest(job.arrays)
+        waiting += (v for v in job.arrays if self._latest([v]) == last != AT_THE_START)
         most_bytes = max((v.size * v.dtype.itemsize for v in waiting), default=0)
-        return most_bytes // shards.count(recipe.sharding)
+        return most_bytes // shards.count(job.sharding)
 
-    def parts(self, recipes: list[Recipe]) -> list[list[Recipe]]:
+    def parts(self, work: list[Job]) -> list[list[Job]]:
         """Leaves that wait for the same thing, such as a global norm or a `scan`, stay together."""
         turns: dict[Arrival, list[int]] = {}
-        for i, recipe in enumerate(recipes):
-            turns.setdefault(self._turn(recipe), []).append(i)
+        for i, job in enumerate(work):
+            turns.setdefault(self._turn(job), []).append(i)
         parts: list[list[int]] = [[]]
         held_bytes = 0
         for _, numbers in sorted(turns.items()):
-            waiting_bytes = sum(self._waiting_bytes(recipes[i]) for i in numbers)
+            waiting_bytes = sum(self._waiting_bytes(work[i]) for i in numbers)
             if held_bytes and waiting_bytes and held_bytes + waiting_bytes > MOST_WAITING_BYTES:
                 parts.append([])
                 held_bytes = 0
             parts[-1] += numbers
             held_bytes += waiting_bytes
-        return [[recipes[i] for i in sorted(part)] for part in parts]
+        return [[work[i] for i in sorted(part)] for part in parts]

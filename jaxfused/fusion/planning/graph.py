@@ -1,4 +1,7 @@
-"""A jaxpr as a flat graph: calls inlined, equal expressions merged, dead code dropped."""
+"""A jaxpr as a flat graph, with calls inlined, common subexpressions merged and dead code dropped.
+
+An array here is a value of more than one element. Any other is a scalar.
+"""
 
 import dataclasses
 import enum
@@ -10,37 +13,26 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxfused import _intrinsics
+from jaxfused._types import Atom, Aval, Equation, Jaxpr, Operand
 from jaxfused.internals import jaxprs, types
 from jaxfused.pallas.multi_tensor import ops
-
-# Primitives that only call a jaxpr, and the parameter that holds it. A plan is made after
-# differentiation and `vmap`, so custom rules and rematerialisation no longer matter.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "jaxfused": "jaxpr",
-}
-# Calls that are one operation of the kernels, by the name of their function.
-_OPERATIONS = {f"jaxfused_{name}": name for name in (*ops.BY_PLACE, "once")}
+from jaxfused.pallas.multi_tensor.program import Operation
 
 
 class Kind(enum.Enum):
-    XLA = enum.auto()  # Stays ordinary JAX.
+    """Who runs a node. The kernels take MAP and REDUCE, and XLA takes the rest."""
+
+    XLA = enum.auto()  # No kernel can do it.
     MAP = enum.auto()  # Elementwise over an array.
     REDUCE = enum.auto()  # Folds every element of its inputs, arrays and scalars alike, into one.
-    BESIDE_XLA = enum.auto()  # A kernel could do it, but XLA passes over its arrays anyway.
-    UNPLACED = enum.auto()  # A kernel could do it, if it knew of equal shards to work on.
+    XLA_FUSION = enum.auto()  # A kernel could, but XLA fuses it with work that only XLA can do.
+    UNPLACED = enum.auto()  # A kernel could, if its arrays were known to have equal shards.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    aval: Any
+    aval: Aval
     node: "Node | None" = None
     constant: Any = None
     sharding: jax.sharding.NamedSharding | None = None  # As the kernels take it, on a mesh.
@@ -67,9 +59,10 @@ class Node:
     outputs: list[Value]
     kind: Kind = Kind.XLA
     name: str = dataclasses.field(init=False)
+    op: Operation | None = dataclasses.field(init=False)  # If it is elementwise.
 
     def __post_init__(self) -> None:
-        self.name = name_of(self.eqn)
+        self.name, self.op = _intrinsics.name_of(self.eqn), ops.of(self.eqn)
 
     @property
     def arrays(self) -> list[Value]:
@@ -85,44 +78,55 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
-    # The mapped values that are made from scalars alone. A launch needs an array to run over.
+    # Arrays that are computed from scalars alone, such as `zeros_like`. They belong to no leaf.
     uniform: set[Value] = dataclasses.field(default_factory=set)
 
 
-def name_of(eqn: Any) -> str:
-    name = eqn.primitive.name
-    return _OPERATIONS.get(eqn.params["name"], name) if name == "jit" else name
+class UnionFind:
+    """Disjoint sets of objects that are compared by identity."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+
+    def find(self, item: Hashable) -> Hashable:
+        while (parent := self._parents.get(item, item)) is not item:
+            self._parents[item] = self._parents.get(parent, parent)  # Halves the path.
+            item = self._parents[item]
+        return item
+
+    def union(self, a: Hashable, b: Hashable) -> None:
+        self._parents[self.find(a)] = self.find(b)
+
+
+def find_leaves(graph: Graph) -> UnionFind:
+    """The arrays that form each leaf, with the kernels' nodes that work on them.
+
+    A jaxpr has no trees. But elementwise work ties a parameter to its gradient and its moments.
+    """
+    leaves = UnionFind()
+    for node in graph.nodes:
+        tied = node.inputs[:1] if node.kind is Kind.REDUCE else () if node.on_xla else node.arrays
+        for value in tied:  # A merged reduction spans leaves, and must not tie them.
+            if value not in graph.uniform:
+                leaves.union(node, value)
+    return leaves
 
 
 def before(value: Value, *names: str) -> Value:
-    """What a value was before these primitives."""
+    """What a value was before these primitives: `before(x, "reshape")` skips any reshapes."""
     while value.node and value.node.name in names:
         value = value.node.inputs[0]
     return value
 
 
-def apart(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` as a call that the planner leaves whole, whatever the `implementation` around it."""
-
-    def jaxfused_apart(*args: Any) -> Any:
-        return fn(*args)
-
-    return jax.jit(jaxfused_apart)
-
-
-def is_apart(eqn: Any) -> bool:
-    return eqn.primitive.name == "jit" and eqn.params["name"] == "jaxfused_apart"
-
-
-def callee(eqn: Any) -> Any:
+def callee(eqn: Equation) -> Any:
     """The jaxpr that an equation does nothing but call, else None."""
-    name = name_of(eqn)
-    if name not in CALLS or (name == "jaxfused" and eqn.params["route"].implementation == "xla"):
-        return None
-    return None if is_apart(eqn) else eqn.params[CALLS[name]]
+    name = _intrinsics.name_of(eqn)
+    is_kept = name == "jaxfused" and eqn.params["route"].implementation == "xla"
+    return eqn.params[jaxprs.CALLS[name]] if name in jaxprs.CALLS and not is_kept else None
 
 
-def _draws_without_a_key(eqn: Any) -> bool:
+def _draws_without_a_key(eqn: Equation) -> bool:
     inside = (e for called in core.jaxprs_in_params(eqn.params) for e in jaxprs.equations(called))
     return any(e.primitive is lax.rng_uniform_p for e in (eqn, *inside))
 
@@ -132,6 +136,8 @@ Rewrite = Callable[["Builder", Any, list[Value]], list[Value] | None]
 
 
 class Builder:
+    """Adds equations as nodes. One that is there already gives its old results."""
+
     def __init__(self, rewrites: Mapping[str, Rewrite]) -> None:
         self.nodes: list[Node] = []
         self.rewrites = rewrites
@@ -139,20 +145,20 @@ class Builder:
         self._known: dict[Hashable, list[Value]] = {}
         self._scalars: dict[Hashable, Value] = {}
 
-    def constant(self, value: Any, aval: Any) -> Value:
+    def constant(self, value: Operand, aval: Aval) -> Value:
         fresh = Value(aval, constant=value)
         if fresh.size != 1 or not isinstance(fresh.dtype, np.dtype):
             return fresh
         return self._scalars.setdefault((aval, np.asarray(value, aval.dtype).tobytes()), fresh)
 
-    def inline(self, called: Any, args: Sequence[Value]) -> list[Value]:
-        jaxpr, consts = getattr(called, "jaxpr", called), getattr(called, "consts", ())
+    def inline(self, called: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = jaxprs.opened(called), getattr(called, "consts", ())
         env = dict(zip(jaxpr.invars, args, strict=True))
         env.update(
             (v, self.constant(c, v.aval)) for v, c in zip(jaxpr.constvars, consts, strict=True)
         )
 
-        def read(atom: Any) -> Value:
+        def read(atom: Atom) -> Value:
             return (
                 self.constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
             )
@@ -178,7 +184,7 @@ class Builder:
 
     def keep(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         # Equations without inputs are not merged: `jnp.empty` and the like want their own buffer.
-        merges = (inputs or name_of(eqn) == "position") and not _draws_without_a_key(eqn)
+        merges = (inputs or ops.of(eqn) is ops.POSITION) and not _draws_without_a_key(eqn)
         key = (eqn.primitive, tuple(eqn.params.items()), eqn.ctx, *inputs) if merges else object()
         try:
             outputs = self._known.setdefault(key, [])
@@ -201,23 +207,9 @@ def live(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def build(jaxpr: Any, rewrites: Mapping[str, Rewrite]) -> Graph:
+def build(jaxpr: Jaxpr, rewrites: Mapping[str, Rewrite]) -> Graph:
     """The graph of a pure closed jaxpr, with rewrites by the primitive's name."""
     builder = Builder(rewrites)
     inputs = [Value(aval) for aval in jaxpr.in_avals]
     outputs = builder.inline(jaxpr, inputs)
     return Graph(inputs, live(builder.nodes, outputs), outputs)
-
-
-class Regions:
-    def __init__(self) -> None:
-        self._parents: dict[Hashable, Hashable] = {}
-
-    def of(self, item: Hashable) -> Hashable:
-        while (parent := self._parents.get(item, item)) is not item:
-            self._parents[item] = self._parents.get(parent, parent)  # Halves the path.
-            item = self._parents[item]
-        return item
-
-    def join(self, a: Hashable, b: Hashable) -> None:
-        self._parents[self.of(a)] = self.of(b)

@@ -1,6 +1,5 @@
 """Splits one stage's work into jobs: all that is computed, element by element, for one leaf."""
 
-import dataclasses
 from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
@@ -8,8 +7,9 @@ from jax.sharding import NamedSharding
 
 from jaxfused.fusion.planning import shards
 from jaxfused.fusion.planning.classify import fold_of
-from jaxfused.fusion.planning.graph import Graph, Kind, Node, Regions, Value
-from jaxfused.pallas.multi_tensor.program import Op, Reduction
+from jaxfused.fusion.planning.graph import Node, UnionFind, Value
+from jaxfused.pallas.multi_tensor import ops
+from jaxfused.pallas.multi_tensor.program import Instruction, Reduction
 
 # Work that shares an array shares a job, up to this many arrays. Past it registers would spill,
 # as when one array enters the update of every leaf.
@@ -17,30 +17,22 @@ MAX_ARRAYS = 24
 
 
 class Sink(NamedTuple):
-    """A value that a stage must store or, if `total` is given, fold into that reduction."""
+    """An output of a stage: an array to store or, if `total` is given, to fold into that node."""
 
     value: Value
     total: Node | None = None
 
 
-@dataclasses.dataclass(eq=False)
-class Job:
-    """Sinks, and the arrays in memory that they are computed from."""
-
-    sinks: list[Sink]
-    reads: set[Value]
-
-
-class Recipe(NamedTuple):
-    """A job as a program over numbered registers, and the values that the registers stand for."""
+class Job(NamedTuple):
+    """One leaf's work as a program over numbered registers, and the values that they stand for."""
 
     arrays: list[Value]
     scalars: list[Value]
-    ops: tuple[Op, ...]
+    instructions: tuple[Instruction, ...]
     stores: dict[Value, int]
     reductions: list[tuple[Node, Reduction]]
     sharding: NamedSharding | None
-    position_scalars: int  # They follow the others. See `positions`.
+    position_scalars: int  # They follow the others. See `shards.position_scalars`.
     group: int
     grouped: frozenset[int]
 
@@ -71,65 +63,54 @@ def reads(sink: Sink, stored: Container[Value]) -> list[Value]:
     return [v for v in _walk([sink.value], stored)[0] if v.is_array]
 
 
-def leaves(graph: Graph) -> Regions:
-    """The arrays that elementwise work ties together."""
-    regions = Regions()
-    for node in graph.nodes:
-        for value in node.inputs if node.kind is Kind.MAP else ():
-            if value.size == node.outputs[0].size and value not in graph.uniform:
-                regions.join(value, node.outputs[0])
-    return regions
-
-
-def split(sinks: Sequence[Sink], stored: Container[Value], leaves: Regions) -> list[Job]:
-    """Groups the sinks that read the same shards. `stored` is what earlier stages wrote.
+def split(sinks: Sequence[Sink], stored: Container[Value], leaves: UnionFind) -> list[Job]:
+    """A job for each set of sinks that read the same shards. `stored` is what earlier stages wrote.
 
     The sums over one leaf share a job too, so that its next job waits for a single launch.
     """
-    jobs: dict[Job, set[Hashable]] = {}
-    holders: dict[NamedSharding | None, dict[Hashable, Job]] = {}
-    for sink in sinks:
-        arrays, holder = reads(sink, stored), holders.setdefault(sink.value.sharding, {})
-        wanted = [*arrays, *[("sum", leaves.of(sink.value))] * bool(sink.total)]
-        job, keys = Job([], set(arrays)), set(wanted)
-        for other in dict.fromkeys(holder[key] for key in wanted if key in holder):
-            if len(job.reads | other.reads) <= MAX_ARRAYS:
-                job.sinks += other.sinks
-                job.reads |= other.reads
-                keys |= jobs.pop(other)
-        job.sinks.append(sink)
-        jobs[job] = keys
-        holder.update(dict.fromkeys(keys, job))
-    return list(jobs)
+    groups: dict[int, tuple[list[Sink], set[Value], set[Hashable]]] = {}
+    owners: dict[NamedSharding | None, dict[Hashable, int]] = {}
+    for number, sink in enumerate(sinks):
+        arrays, owner = reads(sink, stored), owners.setdefault(sink.value.sharding, {})
+        wanted = [*arrays, *[("sum", leaves.find(sink.value))] * bool(sink.total)]
+        members, loaded, keys = list[Sink](), set(arrays), set(wanted)
+        for other in dict.fromkeys(owner[key] for key in wanted if key in owner):
+            if len(loaded | groups[other][1]) <= MAX_ARRAYS:
+                its_members, its_loaded, its_keys = groups.pop(other)
+                members, loaded, keys = members + its_members, loaded | its_loaded, keys | its_keys
+        groups[number] = [*members, sink], loaded, keys
+        owner.update(dict.fromkeys(keys, number))
+    return [_number_registers(members, stored) for members, _, _ in groups.values()]
 
 
-def describe(job: Job, stored: Container[Value]) -> Recipe:
-    """Numbers a job's registers."""
-    operands, computed = _walk([sink.value for sink in job.sinks], stored)
+def _number_registers(sinks: Sequence[Sink], stored: Container[Value]) -> Job:
+    operands, computed = _walk([sink.value for sink in sinks], stored)
     arrays = [v for v in operands if v.is_array]
     scalars = [v for v in operands if not v.is_array]
-    sharding = job.sinks[0].value.sharding
+    sharding = sinks[0].value.sharding
     nodes = [v.node for v in computed if v.node]
     extra = 0
-    if any(node.name == "position" for node in nodes):
-        extra = shards.count_position_scalars(job.sinks[0].value.aval.shape, sharding)
+    if any(node.op is ops.POSITION for node in nodes):
+        extra = shards.count_position_scalars(sinks[0].value.aval.shape, sharding)
     known = len(arrays) + len(scalars)
     register = {v: i for i, v in enumerate([*arrays, *scalars])}
     register |= {v: i for i, v in enumerate(computed, known + extra)}
-    ops = []
+    instructions = []
     for node in nodes:
-        name, dtype = node.name, node.outputs[0].dtype
+        assert node.op is not None
         args = [register[v] for v in node.inputs]
-        if name == "position":
+        if node.op is ops.POSITION:
             args += range(known, known + extra)
-        exponent = node.eqn.params["y"] if name == "integer_pow" else None
-        ops.append(Op(name, tuple(args), dtype, exponent))
-    stores = {s.value: register[s.value] for s in job.sinks if s.total is None}
+        params = tuple((name, node.eqn.params[name]) for name in node.op.params)
+        instructions.append(Instruction(node.op, tuple(args), node.outputs[0].dtype, params))
+    stores = {s.value: register[s.value] for s in sinks if s.total is None}
     reductions = [
-        (s.total, Reduction(register[s.value], fold_of(s.total))) for s in job.sinks if s.total
+        (s.total, Reduction(register[s.value], fold_of(s.total))) for s in sinks if s.total
     ]
-    sizes = [v.size for v in (*arrays, *(sink.value for sink in job.sinks))]
-    sizes += [v.size for node in nodes if node.name == "group_max" for v in node.arrays]
+    sizes = [v.size for v in (*arrays, *(sink.value for sink in sinks))]
+    sizes += [v.size for node in nodes if node.op is ops.GROUP_MAX for v in node.arrays]
     grouped = frozenset(register[v] for v in (*arrays, *stores) if v.size < max(sizes))
     group = max(sizes) // min(sizes)
-    return Recipe(arrays, scalars, tuple(ops), stores, reductions, sharding, extra, group, grouped)
+    return Job(
+        arrays, scalars, tuple(instructions), stores, reductions, sharding, extra, group, grouped
+    )

@@ -1,4 +1,4 @@
-"""Turns a jaxpr into launches: groups leaves that do the same work, and picks their buffers."""
+"""Runs the passes, from a jaxpr to stages of launches. Leaves with equal programs share one."""
 
 import collections
 import dataclasses
@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxfused._trees import even_parts
-from jaxfused.fusion.lowering.arrivals import Arrival
+from jaxfused._types import Jaxpr
 from jaxfused.fusion.planning import classify, cuts, jobs, shards
-from jaxfused.fusion.planning.graph import Builder, Graph, Kind, Node, Value, build
-from jaxfused.fusion.planning.jobs import Recipe
+from jaxfused.fusion.planning.graph import Builder, Graph, Kind, Node, Value, build, find_leaves
+from jaxfused.fusion.planning.jobs import Job
 from jaxfused.fusion.planning.rewrites import REWRITES
 from jaxfused.fusion.planning.schedule import schedule
 from jaxfused.pallas.multi_tensor import tiling
@@ -21,17 +21,11 @@ from jaxfused.pallas.multi_tensor.program import Program, Scalar, Store
 
 
 @dataclasses.dataclass(frozen=True)
-class Buffers:
-    """What the surrounding program does with a function's buffers, by position.
+class Donation:
+    """Which of a function's buffers may be reused. A wrong entry costs a copy, never a value."""
 
-    `free` lists the inputs that may be overwritten. `homes` maps an output to the input whose
-    buffer it has to end up in. `arrivals` says when each input is made. A wrong entry costs a copy
-    or memory, never a wrong value.
-    """
-
-    free: frozenset[int]
-    homes: Mapping[int, int]
-    arrivals: Sequence[Arrival] = ()
+    donated: frozenset[int]  # The inputs that are dead after the function.
+    aliases: Mapping[int, int]  # From an output to the input whose buffer it has to end up in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +70,14 @@ class Plan:
 
 
 def _last_readers(
-    graph: Graph, stages: Sequence[tuple[list[Node], list[Recipe]]]
-) -> dict[Value, Recipe | None]:
+    graph: Graph, stages: Sequence[tuple[list[Node], list[Job]]]
+) -> dict[Value, Job | None]:
     """For each array, the one job after which nothing reads it, if there is such a job."""
-    last: dict[Value, Recipe | None] = {}
-    for nodes, recipes in stages:
+    last: dict[Value, Job | None] = {}
+    for nodes, work in stages:
         last.update((v, None) for node in nodes for v in node.inputs)
-        readers = collections.Counter(v for recipe in recipes for v in recipe.arrays)
-        last.update((v, r if readers[v] == 1 else None) for r in recipes for v in r.arrays)
+        readers = collections.Counter(v for job in work for v in job.arrays)
+        last.update((v, job if readers[v] == 1 else None) for job in work for v in job.arrays)
     last.update(dict.fromkeys(graph.outputs))
     return last
 
@@ -94,31 +88,31 @@ class _Allocator:
     def __init__(
         self,
         graph: Graph,
-        free: Sequence[Value],
-        homes: Mapping[Value, Value],
-        last: Mapping[Value, Recipe | None],
+        donated: Sequence[Value],
+        aliases: Mapping[Value, Value],
+        last: Mapping[Value, Job | None],
     ) -> None:
         self._last = last
-        self._position = {v: i for i, v in enumerate(free)}
+        self._position = {v: i for i, v in enumerate(donated)}
         self._result_position = {v: i for i, v in enumerate(graph.outputs)}
-        self._homes = homes
-        self._claimed = set(self._homes.values())
+        self._aliases = aliases
+        self._claimed = set(self._aliases.values())
 
-    def stores(self, recipe: Recipe) -> tuple[Store, ...]:
-        dead = [v for v in recipe.arrays if self._last[v] is recipe]
+    def stores(self, job: Job) -> tuple[Store, ...]:
+        dead = [v for v in job.arrays if self._last[v] is job]
         dead = [v for v in dead if v in self._position or v.node is not None]
-        # Results without a home pair with operands in order, as JAX pairs donated arguments.
+        # Results without an alias pair with operands in order, as JAX pairs donated arguments.
         dead.sort(key=lambda v: self._position.get(v, np.inf))
         chosen: dict[Value, int] = {}
-        for value in sorted(recipe.stores, key=lambda v: self._result_position.get(v, np.inf)):
-            home = self._homes.get(value)
+        for value in sorted(job.stores, key=lambda v: self._result_position.get(v, np.inf)):
+            alias = self._aliases.get(value)
             for operand in dead:
-                fits = operand not in self._claimed if home is None else operand is home
+                fits = operand not in self._claimed if alias is None else operand is alias
                 if fits and (operand.dtype, operand.size) == (value.dtype, value.size):
-                    chosen[value] = recipe.arrays.index(operand)
+                    chosen[value] = job.arrays.index(operand)
                     dead.remove(operand)
                     break
-        return tuple(Store(register, chosen.get(v)) for v, register in recipe.stores.items())
+        return tuple(Store(register, chosen.get(v)) for v, register in job.stores.items())
 
 
 def _columns(rows: Iterator[Any]) -> list[list[Any]]:
@@ -134,41 +128,41 @@ def _scalar(column: Sequence[Value]) -> Scalar:
     return Scalar(first.dtype, np.asarray(first.constant, first.dtype).tobytes())
 
 
-def _launches(program: Program, recipes: list[Recipe]) -> Iterator[Launch]:
+def _launches(program: Program, work: list[Job]) -> Iterator[Launch]:
     """As few launches, of even length, as hold leaves that do the same work."""
     # Leaves with the same replicas stand together, and so share a subtotal.
-    recipes = sorted(recipes, key=lambda r: str(r.sharding and shards.axes_of(r.sharding)))
-    for part in even_parts(recipes, tiling.max_leaves(program)):
-        columns = _columns(r.scalars for r in part)
+    work = sorted(work, key=lambda job: str(job.sharding and shards.axes_of(job.sharding)))
+    for part in even_parts(work, tiling.max_leaves(program)):
+        columns = _columns(job.scalars for job in part)
         scalars = tuple(map(_scalar, columns))
         yield Launch(
             dataclasses.replace(program, scalars=scalars + program.scalars[len(scalars) :]),
-            [r.sharding for r in part],
+            [job.sharding for job in part],
             [
                 column if scalar.per_leaf else column[:1]
                 for scalar, column in zip(scalars, columns, strict=True)
                 if scalar.constant is None
             ],
-            _columns(r.arrays for r in part),
-            _columns(r.stores for r in part),
-            _columns([total for total, _ in r.reductions] for r in part),
+            _columns(job.arrays for job in part),
+            _columns(job.stores for job in part),
+            _columns([total for total, _ in job.reductions] for job in part),
         )
 
 
-def _group(recipes: Sequence[Recipe], allocator: _Allocator, cutter: cuts.Cutter) -> list[Launch]:
-    groups: dict[Program, list[Recipe]] = collections.defaultdict(list)
-    for recipe in recipes:
+def _group(work: Sequence[Job], allocator: _Allocator, cutter: cuts.Cutter) -> list[Launch]:
+    groups: dict[Program, list[Job]] = collections.defaultdict(list)
+    for job in work:
         program = Program(
-            tuple(v.dtype for v in recipe.arrays),
-            tuple(Scalar(v.dtype) for v in recipe.scalars)
-            + (Scalar(np.dtype(np.uint32), per_leaf=True),) * recipe.position_scalars,
-            recipe.ops,
-            allocator.stores(recipe),
-            tuple(reduction for _, reduction in recipe.reductions),
-            recipe.group,
-            recipe.grouped,
+            tuple(v.dtype for v in job.arrays),
+            tuple(Scalar(v.dtype) for v in job.scalars)
+            + (Scalar(np.dtype(np.uint32), per_leaf=True),) * job.position_scalars,
+            job.instructions,
+            allocator.stores(job),
+            tuple(reduction for _, reduction in job.reductions),
+            job.group,
+            job.grouped,
         )
-        groups[program].append(recipe)
+        groups[program].append(job)
     return [
         launch
         for program, group in groups.items()
@@ -177,16 +171,16 @@ def _group(recipes: Sequence[Recipe], allocator: _Allocator, cutter: cuts.Cutter
     ]
 
 
-def _copy_in_passing(graph: Graph, homes: Mapping[int, int]) -> None:
-    """Lets a job that holds a result write it to a further buffer, as Adan's last gradient.
+def _fuse_output_copies(graph: Graph, aliases: Mapping[int, int]) -> None:
+    """If an output is a copy of a value that a kernel holds, stores it from that kernel.
 
-    XLA would make that copy in a pass of its own.
+    Adan's last gradient is such an output. XLA would copy it in a pass of its own.
     """
     loaded = {v for node in graph.nodes if node.kind is Kind.MAP for v in node.inputs}
     placed: set[Value] = set()
-    for position, home in sorted(homes.items()):
+    for position, alias in sorted(aliases.items()):
         value = graph.outputs[position]
-        moves = value.node is None and value in loaded and value is not graph.inputs[home]
+        moves = value.node is None and value in loaded and value is not graph.inputs[alias]
         if value.is_array and (moves or (value.is_mapped and value in placed)):
             builder = Builder({})
             copy = graph.outputs[position] = builder.call(jnp.copy, value)
@@ -200,13 +194,14 @@ def _copy_in_passing(graph: Graph, homes: Mapping[int, int]) -> None:
 
 
 def make(
-    jaxpr: Any,
-    buffers: Buffers,
+    jaxpr: Jaxpr,
+    donation: Donation,
+    arrivals: Sequence[cuts.Arrival] = (),
     placement: shards.Placement | None = None,
     *,
     always_launch: bool = False,
 ) -> Plan:
-    """The plan of a pure closed jaxpr.
+    """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`.
 
     Without `always_launch`, XLA keeps the work for which a launch would add a pass over memory.
     """
@@ -217,21 +212,21 @@ def make(
     if placement is not None:
         shards.assign(graph, placement)
     classify.merge_reductions(graph)
-    _copy_in_passing(graph, buffers.homes)
-    free = [v for i, v in enumerate(graph.inputs) if i in buffers.free]
-    homes = {graph.outputs[o]: graph.inputs[i] for o, i in buffers.homes.items()}
+    _fuse_output_copies(graph, donation.aliases)
+    donated = [v for i, v in enumerate(graph.inputs) if i in donation.donated]
+    aliases = {graph.outputs[o]: graph.inputs[i] for o, i in donation.aliases.items()}
     stored: set[Value] = set()
-    stages, leaves = [], jobs.leaves(graph)
-    for nodes, sinks in schedule(graph, free, homes):
-        recipes = [jobs.describe(job, stored) for job in jobs.split(sinks, stored, leaves)]
-        stored.update(v for recipe in recipes for v in recipe.stores)
-        stages.append((nodes, recipes))
-    allocator = _Allocator(graph, free, homes, _last_readers(graph, stages))
-    cutter = cuts.Cutter(graph, buffers.arrivals)
+    stages, leaves = [], find_leaves(graph)
+    for nodes, sinks in schedule(graph, donated, aliases):
+        work = jobs.split(sinks, stored, leaves)
+        stored.update(v for job in work for v in job.stores)
+        stages.append((nodes, work))
+    allocator = _Allocator(graph, donated, aliases, _last_readers(graph, stages))
+    cutter = cuts.Cutter(graph, arrivals)
     return Plan(graph, [Stage(nodes, _group(work, allocator, cutter)) for nodes, work in stages])
 
 
-def without_barriers(jaxpr: Any) -> Plan:
+def without_barriers(jaxpr: Jaxpr) -> Plan:
     """A plan that leaves all to XLA, and only drops the barriers on scalars."""
     graph = build(jaxpr, {"optimization_barrier": REWRITES["optimization_barrier"]})
     return Plan(graph, [Stage(graph.nodes, [])])

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused._types import Equation
 from jaxfused.fusion.planning import classify, conditionals, grouping
 from jaxfused.fusion.planning.graph import Builder, Rewrite, Value, before
 from jaxfused.internals import types
@@ -26,7 +26,7 @@ def _is_zero(value: Value) -> bool:
     return value.constant is not None and value.size == 1 and not np.any(value.constant)
 
 
-def _drop_zero(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+def _drop_zero(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
     """A frozen leaf gets an update of zeros, and should cost no pass over its memory."""
     result = types.bare(eqn.outvars[0].aval)
     for value, other in inputs, inputs[::-1]:
@@ -35,12 +35,12 @@ def _drop_zero(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] |
     return None
 
 
-def _drop_barrier(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+def _drop_barrier(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
     """On scalars it is a hint about XLA's fusion, which would hide sums of sums."""
     return None if any(v.is_array for v in inputs) else inputs
 
 
-def _drop_reshard(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+def _drop_reshard(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
     """JAX adds some that move nothing, to give a constant a mesh."""
     return inputs if inputs[0].aval.sharding.spec == eqn.outvars[0].aval.sharding.spec else None
 
@@ -60,7 +60,7 @@ def _over_all_axes(name: str) -> Callable[[jax.Array], jax.Array]:
     return lambda x: getattr(lax, name)(x, tuple(range(x.ndim)))
 
 
-def _reduce(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+def _reduce(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
     """Sees through a reshape, and through a stack of scalars such as each leaf's verdict."""
     if eqn.outvars[0].aval.shape != ():
         is_max = eqn.primitive.name == "reduce_max"
@@ -86,7 +86,7 @@ def _unflattened(value: Value) -> Value:
     return node.inputs[0] if node and keeps_order else value
 
 
-def _inner_product(builder: Builder, eqn: Any, inputs: list[Value]) -> list[Value] | None:
+def _inner_product(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
     """`jnp.vdot` of two leaves is a sum over a whole leaf."""
     result = eqn.outvars[0].aval
     (x_axes, y_axes), _ = eqn.params["dimension_numbers"]

@@ -1,4 +1,8 @@
-"""Cuts a graph into stages at each reduction, and says in which stage each result is made."""
+"""Cuts a graph into stages at each reduction, and says in which stage each output is made.
+
+An output that no later stage needs is delayed to a pass that already loads its inputs: LAMB writes
+its moments in the second pass. An in-place write waits for the last read of that buffer.
+"""
 
 import collections
 import dataclasses
@@ -61,7 +65,7 @@ def _read_by_stage(placed: Iterable[_Placed]) -> dict[int, set[Value]]:
 
 
 def _join_later_passes(placed: Sequence[_Placed], last: int) -> None:
-    """Moves what can wait to the stage that reads most of its operands anyway."""
+    """Delays each output that can wait to the stage that already loads most of its inputs."""
     read, must_read = _read_by_stage(placed), _read_by_stage(p for p in placed if not p.can_wait)
     for p in placed:
         if p.can_wait:
@@ -74,9 +78,9 @@ def _wait_for_buffers(
     nodes: Mapping[Node, int],
     placed: Sequence[_Placed],
     spare: set[Value],
-    homes: Mapping[Value, Value],
+    aliases: Mapping[Value, Value],
 ) -> bool:
-    """Moves each store to the last stage that reads its buffer. Returns whether any moved."""
+    """Delays each store to the last stage that reads its buffer. Returns whether any moved."""
     last_read: dict[Value, int] = collections.defaultdict(int)
     readers = [(n.inputs, stage) for n, stage in nodes.items()]
     for values, stage in readers + [(p.reads, p.stage) for p in placed]:
@@ -87,7 +91,7 @@ def _wait_for_buffers(
             value = p.sink.value
             kind = value.dtype, value.size
             fitting = [v for v in p.reads if v in spare and (v.dtype, v.size) == kind]
-            buffers = [homes[value]] if value in homes else fitting
+            buffers = [aliases[value]] if value in aliases else fitting
             stage = min((last_read[v] for v in buffers), default=0)
             if stage > p.stage:
                 p.stage, moved = stage, True
@@ -95,16 +99,16 @@ def _wait_for_buffers(
 
 
 def schedule(
-    graph: Graph, free: Sequence[Value], homes: Mapping[Value, Value]
+    graph: Graph, donated: Sequence[Value], aliases: Mapping[Value, Value]
 ) -> list[tuple[list[Node], list[Sink]]]:
-    """Each stage's ordinary nodes and sinks. See `plan.Buffers` for `free` and `homes`."""
+    """Each stage's ordinary nodes and sinks. See `plan.Donation` for `donated` and `aliases`."""
     nodes, placed = _as_early_as_possible(graph)
     last = max([*nodes.values(), *(p.stage for p in placed)], default=0)
     if any(p.can_wait and p.stage < last for p in placed):
         _find_reads(placed)
         _join_later_passes(placed, last)
         _find_reads(placed)
-        while _wait_for_buffers(nodes, placed, set(free) - set(homes.values()), homes):
+        while _wait_for_buffers(nodes, placed, set(donated) - set(aliases.values()), aliases):
             _find_reads(placed)
     stages: list[tuple[list[Node], list[Sink]]] = [([], []) for _ in range(last + 1)]
     for node, stage in nodes.items():

@@ -16,10 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from jaxfused.fusion.planning.graph import Graph, Kind, Regions, Value
+from jaxfused.fusion.planning.graph import Graph, Kind, Value, find_leaves
 
 
 class Evidence(enum.IntEnum):
+    """How sure a hint is."""
+
     WANTED = 0  # The array, or one that is tied to it, is to be sharded so afterwards.
     TIED = 1  # Elementwise work ties the array to one that is sharded so.
     STATED = 2  # The array is an argument of the program, or the result of a constraint.
@@ -83,7 +85,7 @@ def is_left_to_xla(mesh: AbstractMesh) -> bool:
     return any(kind == AxisType.Auto and size > 1 for kind, size in kinds)
 
 
-def hint_from(sharding: Any, evidence: Evidence, *, of_argument: bool = False) -> Hint | None:
+def hint_from(sharding: object, evidence: Evidence, *, of_argument: bool = False) -> Hint | None:
     """None unless the sharding is named, and settles every dimension."""
     if not isinstance(sharding, NamedSharding) or PartitionSpec.UNCONSTRAINED in sharding.spec:
         return None
@@ -107,35 +109,27 @@ def _fitted(sharding: NamedSharding | None, value: Value, mesh: AbstractMesh) ->
 
 def assign(graph: Graph, placement: Placement) -> None:
     """Gives each array of the kernels its sharding, or hands all the work on its leaf to XLA."""
-    regions, hints = Regions(), collections.defaultdict(list)
-    arrays = {
-        node: [v for v in node.arrays if v not in graph.uniform]
-        for node in graph.nodes
-        if not node.on_xla
-    }
-    for node, values in arrays.items():
-        for value in values:
-            regions.join(node, value)
+    leaves, hints = find_leaves(graph), collections.defaultdict(list)
+    nodes = [node for node in graph.nodes if not node.on_xla]
     for value, hint in zip(graph.inputs + graph.outputs, placement.hints, strict=True):
-        hints[regions.of(value)].append(hint)
+        hints[leaves.find(value)].append(hint)
     for node in graph.nodes:
         if node.name == "sharding_constraint":
-            for value, evidence in zip(
-                node.inputs + node.outputs, (Evidence.WANTED, Evidence.STATED), strict=True
-            ):
-                hints[regions.of(value)].append(hint_from(node.eqn.params["sharding"], evidence))
-    chosen = {region: hint.sharding for region in hints if (hint := strongest(hints[region]))}
+            (operand,), (result,), sharding = node.inputs, node.outputs, node.eqn.params["sharding"]
+            hints[leaves.find(operand)].append(hint_from(sharding, Evidence.WANTED))
+            hints[leaves.find(result)].append(hint_from(sharding, Evidence.STATED))
+    chosen = {leaf: hint.sharding for leaf in hints if (hint := strongest(hints[leaf]))}
     by_hint, lost = placement.mesh.empty or is_left_to_xla(placement.mesh), set()
     fitted: dict[Hashable, Any] = {}
-    for value in {v for values in arrays.values() for v in values}:
-        sharding = chosen.get(regions.of(value)) if by_hint else value.aval.sharding
+    for value in {v for node in nodes for v in node.arrays} - graph.uniform:
+        sharding = chosen.get(leaves.find(value)) if by_hint else value.aval.sharding
         if (sharding, value.aval) not in fitted:
             fitted[sharding, value.aval] = _fitted(sharding, value, placement.mesh)
         value.sharding = fitted[sharding, value.aval]
         if value.sharding is None:
-            lost.add(regions.of(value))
-    for node in arrays:
-        if regions.of(node) in lost:
+            lost.add(leaves.find(value))
+    for node in nodes:
+        if leaves.find(node) in lost:
             node.kind = Kind.UNPLACED
 
 
@@ -143,13 +137,13 @@ Shape = tuple[int, ...]
 
 
 def count_position_scalars(shape: Shape, sharding: NamedSharding | None) -> int:
-    """How many scalars a leaf needs."""
+    """How many `position_scalars` a leaf needs."""
     if sharding is None or count(sharding) == 1:
         return 0
     return 1 + 2 * sum(map(bool, dimensions(sharding, len(shape))[1:]))
 
 
-def _of_leaf(shape: Shape, sharding: NamedSharding) -> tuple[dict[Hashable, int], list[int]]:
+def _position_terms(shape: Shape, sharding: NamedSharding) -> tuple[dict[Hashable, int], list[int]]:
     """How far the offset moves with each step along a mesh axis; and the runs and gaps."""
     mesh, splits = sharding.mesh.shape, dimensions(sharding, len(shape))
     local = [n // math.prod(mesh[a] for a in axes) for n, axes in zip(shape, splits, strict=True)]
@@ -172,8 +166,13 @@ def position_scalars(
     shardings: Sequence[NamedSharding],
     device: Mapping[Hashable, jax.Array],
 ) -> list[jax.Array]:
-    """Vectors over the leaves, for the device that has these coordinates in the mesh."""
-    steps, terms = zip(*map(_of_leaf, shapes, shardings), strict=True)
+    """What turns an index in a shard into a position in the whole leaf, as vectors over the leaves.
+
+    `position = index + offset + sum(index // run * gap)`, with a term for each split axis but the
+    first: after `run` elements of this shard come `gap` elements of others. The right half of a
+    4 x 6 array has offset 3, run 3 and gap 3. `device` has this device's coordinates in the mesh.
+    """
+    steps, terms = zip(*map(_position_terms, shapes, shardings), strict=True)
     moves = (x * _words([step.get(name, 0) for step in steps]) for name, x in device.items())
     columns = [jnp.asarray(_words(column)) for column in zip(*terms, strict=True)]
     return [sum(moves, jnp.uint32(0)), *columns]

@@ -7,21 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
-from jax.interpreters import mlir
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxfused import _trees
+from jaxfused._types import Operand
 from jaxfused.fusion import primitive, report
-from jaxfused.fusion.lowering import rule
-from jaxfused.fusion.route import NEEDS_VALUES, Implementation, Route, check_implementation
+from jaxfused.fusion.route import Implementation, Route, check_implementation
 from jaxfused.fusion.tracing.look_back import LookBack
 from jaxfused.fusion.tracing.memo import Memo
 from jaxfused.internals import jaxprs
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-mlir.register_lowering(primitive.fused_p, rule.lower, cacheable=False)
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -57,15 +54,14 @@ def _trace(
     """`fn` as a fused function of the sources of its arrays."""
     traced = []
 
-    def fused(*sources: Any) -> list[Any]:
+    def fused(*sources: Operand) -> list[Any]:
         args, kwargs = copies = skeleton.fill(look_back.replay(sources))
         before = _trees.by_path(copies)
         result = fn(*args, **kwargs)
         results, result_skeleton = _trees.split(result)
         _refuse_lost_changes(copies, before, results)
-        traced.append(
-            (result_skeleton, [x.size for x in _trees.split(result[0])[0]] if updates_first else [])
-        )
+        updates = _trees.split(result[0])[0] if updates_first else []
+        traced.append((result_skeleton, [x.size for x in updates]))
         return results
 
     jaxpr = jax.make_jaxpr(fused)(*look_back.sources)
@@ -93,8 +89,7 @@ def call(
 
     With `updates_first`, the first item of the result is a tree of updates.
     """
-    forced = route.implementation == "pallas"
-    if jax.config.values["jax_disable_jit"] and not forced:
+    if jax.config.values["jax_disable_jit"] and not route.is_forced:
         return fn(*args, **kwargs)
     arrays, skeleton = _trees.split((args, kwargs))
     look_back = LookBack(arrays)
@@ -102,12 +97,18 @@ def call(
     try:
         return (memo.get(arrays, skeleton, route, trace) if memo else trace())(*look_back.sources)
     except _NEEDS_VALUES:
-        if forced:
+        if route.is_forced:
             raise
     # Outside `jit`, optax lets a schedule branch on its count. Inside, NumPy arguments have values.
     with contextlib.nullcontext() if jaxprs.is_staging() else jax.disable_jit():
         arrays, skeleton = _trees.split(fn(*args, **kwargs))
-    return skeleton.fill(report.mark(arrays, route, NEEDS_VALUES))
+    return skeleton.fill(report.mark_missed(arrays, route, report.NEEDS_VALUES))
+
+
+def memoized(fn: Callable[..., R]) -> Callable[..., R]:
+    """`fuse_fn` for a function of its arguments alone, whose traces may therefore be kept."""
+    memo = Memo()
+    return lambda *args, implementation: call(fn, args, {}, Route(implementation), memo=memo)
 
 
 @overload

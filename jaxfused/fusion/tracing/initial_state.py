@@ -10,31 +10,22 @@ from jax import lax
 from jax.tree_util import KeyPath
 
 from jaxfused import _intrinsics, _trees
+from jaxfused._types import Leaf, Params, State
 from jaxfused.fusion.planning import shards
+from jaxfused.internals import types
 from jaxfused.pallas.multi_tensor import ops
 
 
-def _can_be_tied(leaf: Any) -> bool:
+def _can_be_tied(leaf: Leaf) -> bool:
     if not isinstance(leaf, jax.Array) or not leaf.ndim:
         return False
     on_device = jax.typeof(leaf).memory_space == jax.memory.Space.Device
     return on_device and jnp.issubdtype(leaf.dtype, jnp.number)
 
 
-def _is_undecided(leaf: Any) -> bool:
+def _is_undecided(leaf: Leaf) -> bool:
     is_traced = isinstance(leaf, jax.core.Tracer) and _can_be_tied(leaf)
     return is_traced and shards.is_left_to_xla(jax.typeof(leaf).sharding.mesh)
-
-
-def _layout(leaf: Any) -> tuple[Any, ...]:
-    aval = jax.typeof(leaf)
-    return (
-        aval.shape,
-        aval.weak_type,
-        aval.sharding.spec,
-        aval.manual_axis_type,
-        jnp.iscomplexobj(leaf),
-    )
 
 
 def _one_of_each_group(param: jax.Array, scales: jax.Array) -> jax.Array:
@@ -45,7 +36,7 @@ def _one_of_each_group(param: jax.Array, scales: jax.Array) -> jax.Array:
     return _intrinsics.group_max(param, group) if group > 1 and not rest else param
 
 
-def sharded_as(state: Any, params: Any) -> Any:
+def sharded_as(state: State, params: Params) -> Any:
     """The state, with each array tied to the parameter that has its shape and ends its path.
 
     Under `jit` on an Auto mesh, nothing else connects an array of zeros with its parameter, and
@@ -56,13 +47,14 @@ def sharded_as(state: Any, params: Any) -> Any:
         return state
     always = lax.optimization_barrier(jnp.bool_(True))  # Or the tie is simplified away too early.
 
-    def tie(path: KeyPath, leaf: Any) -> Any:
+    def tie(path: KeyPath, leaf: Leaf) -> Any:
         ends = (path[start:] for start in range(len(path) + 1))
         param = next((undecided[end] for end in ends if end in undecided), None)
         if param is None or not _can_be_tied(leaf):
             return leaf
         param = _one_of_each_group(param, leaf)
-        if _layout(leaf) != _layout(param):
+        ours, theirs = ((types.layout(x), jnp.iscomplexobj(x)) for x in (leaf, param))
+        if ours != theirs:
             return leaf
         return lax.select(always, leaf, param.astype(leaf.dtype))
 
@@ -80,7 +72,7 @@ def _in_their_mesh(arrays: list[Any]) -> contextlib.AbstractContextManager[Any]:
 def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`init` under `jit`, so that only its results reach memory."""
 
-    def compiled(params: Any) -> Any:
+    def compiled(params: Params) -> Any:
         arrays, skeleton = _trees.split(params)
         results = []
 
@@ -98,5 +90,5 @@ def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return compiled
 
 
-def _as_array(leaf: Any) -> Any:
+def _as_array(leaf: Leaf) -> Any:
     return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -1,6 +1,7 @@
 """Finds what a function's arguments were cast or scaled from, so that it can repeat that work.
 
-XLA folds such work into optax's update. A kernel is opaque to XLA, and would force it into memory.
+Given `g.astype(float32) * scale`, the kernel loads the 16-bit `g` (prologue fusion).
+XLA does the same for optax's update, but cannot fuse into a kernel, and would write a wide copy.
 """
 
 import functools
@@ -10,21 +11,22 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxfused._types import Jaxpr, Operand
 from jaxfused.fusion.planning import graph
-from jaxfused.fusion.planning.classify import is_elementwise
-from jaxfused.internals import tracers
+from jaxfused.fusion.planning.classify import can_map
+from jaxfused.internals import jaxprs, tracers
 from jaxfused.pallas.multi_tensor import ops
 
 _MAX_DEPTH = 24  # Room for a cast, a loss scale and two clips.
 
 
-def _is_big(x: Any) -> bool:
+def _is_big(x: Operand) -> bool:
     return jax.typeof(x).size != 1
 
 
-def _widened_results(called: Any) -> set[int]:
+def _widened_results(called: Jaxpr) -> set[int]:
     """Which results of a jaxpr are widening casts."""
-    jaxpr = getattr(called, "jaxpr", called)
+    jaxpr = jaxprs.opened(called)
     casts = {
         eqn.outvars[0]
         for eqn in jaxpr.eqns
@@ -38,45 +40,42 @@ def _widened_results(called: Any) -> set[int]:
 class LookBack:
     """The `sources` of some arrays, each once, and a way to make the arrays from them again."""
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
+    def __init__(self, arrays: Sequence[Operand]) -> None:
         self._arrays = arrays
         # By id. Each entry holds its array, so that the id is not used again.
         self._sources_of: dict[int, tuple[Any, dict[int, Any]]] = {}
         self._origins: dict[int, tuple[Any, list[Any]]] = {}
-        self._depth = _MAX_DEPTH if tracers.work() else 0
+        self._depth = _MAX_DEPTH if tracers.can_be_followed() else 0
         found: dict[int, Any] = {}
         for x in arrays:
             found |= self._find(x, self._depth)
         self.sources = list(found.values())
 
-    def _find(self, x: Any, depth: int) -> dict[int, Any]:
+    def _find(self, x: Operand, depth: int) -> dict[int, Any]:
         """The arrays furthest back, by id, that take no more bytes to read than `x`."""
         if id(x) in self._sources_of:
             return self._sources_of[id(x)][1]
         sources = {id(x): x}
         if depth and (origin := tracers.origin(x)):
             eqn, operands = origin
-            if len(eqn.outvars) == 1 and is_elementwise(
-                eqn.primitive.name, list(map(jax.typeof, operands)), [jax.typeof(x)]
-            ):
+            operation = ops.OPERATIONS.get(eqn.primitive)  # No intrinsic: those are calls.
+            if can_map(operation, list(map(jax.typeof, operands)), [jax.typeof(x)]):
                 behind: dict[int, Any] = {}
                 for operand in filter(_is_big, operands):
                     behind |= self._find(operand, depth - 1)
                 dtypes = [source.dtype for source in behind.values()]
-                if (
-                    ops.STORABLE.issuperset(dtypes)
-                    and sum(d.itemsize for d in dtypes) <= x.dtype.itemsize
-                ):
+                is_no_larger = sum(d.itemsize for d in dtypes) <= x.dtype.itemsize
+                if is_no_larger and ops.STORABLE.issuperset(dtypes):
                     sources, self._origins[id(x)] = behind, origin
         self._sources_of[id(x)] = x, sources
         return sources
 
-    def replay(self, sources: Sequence[Any]) -> list[Any]:
+    def replay(self, sources: Sequence[Operand]) -> list[Any]:
         """The arrays, computed from stand-ins for the sources. Scalars are closed over."""
         made = dict(zip(map(id, self.sources), sources, strict=True))
         return [self._make(x, made) for x in self._arrays]
 
-    def _make(self, x: Any, made: dict[int, Any]) -> Any:
+    def _make(self, x: Operand, made: dict[int, Any]) -> Any:
         if id(x) not in made and id(x) in self._origins:
             eqn, operands = self._origins[id(x)]
             made[id(x)] = eqn.primitive.bind(*(self._make(y, made) for y in operands), **eqn.params)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfused import _trees
+from jaxfused._types import Operand
 from jaxfused.internals import jaxprs
 
 Traced = Callable[..., Any]
@@ -37,7 +38,7 @@ def _snapshot(x: Any) -> object:
 class Memo:
     """The traces of one function, which must depend on nothing but its arguments and `settings`."""
 
-    def __init__(self, *settings: Any) -> None:
+    def __init__(self, *settings: object) -> None:
         self._settings = settings
         self._traces: dict[Hashable, Traced] = {}
 
@@ -47,7 +48,7 @@ class Memo:
 
     def get(
         self,
-        arrays: Sequence[Any],
+        arrays: Sequence[Operand],
         skeleton: _trees.Skeleton,
         how: Hashable,
         trace: Callable[[], Traced],

@@ -2,9 +2,10 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +13,20 @@ import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxfused import _intrinsics, _trees
-from jaxfused.fusion import route as routes
-from jaxfused.fusion.route import Implementation, Route
+from jaxfused._types import Leaf, Params, State, Transformation, Updates
+from jaxfused.fusion import report
+from jaxfused.fusion.route import Implementation, Route, check_implementation
 from jaxfused.fusion.tracing import initial_state
 from jaxfused.fusion.tracing.function import call, fuse_fn
 from jaxfused.fusion.tracing.memo import Memo
 from jaxfused.internals import jaxprs, tracers
 
+P = ParamSpec("P")
+
 _is_inner = contextvars.ContextVar("jaxfused_is_inner", default=False)
 
 
-def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
+def checked(tx: Any, name: str = "tx") -> Transformation:
     """`tx`, with the shapes of its gradients checked, and given the extra arguments it takes."""
     if not (callable(getattr(tx, "init", None)) and callable(getattr(tx, "update", None))):
         raise TypeError(
@@ -38,7 +42,9 @@ def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
         takes_all |= isinstance(tx, optax.GradientTransformationExtraArgs)
         return {key: x for key, x in extra_args.items() if takes_all or key in names}
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
         _trees.check_shapes(updates, params, "params", per_example=True)
         most, fewest = taken(own, extra_args), taken(wrapped, extra_args)
         try:
@@ -48,7 +54,7 @@ def checked(tx: Any, name: str = "tx") -> optax.GradientTransformationExtraArgs:
                 raise
         return tx.update(updates, state, params, **fewest)
 
-    return optax.GradientTransformationExtraArgs(tx.init, update)
+    return Transformation(tx.init, update)
 
 
 @contextlib.contextmanager
@@ -60,7 +66,7 @@ def _as_inner() -> Iterator[None]:
         _is_inner.reset(token)
 
 
-def _as_param(x: Any, param: Any) -> Any:
+def _as_param(x: Leaf, param: Leaf) -> Any:
     """A state that is split more finely than its parameter must not change the parameter's type.
 
     Only the outermost transformation moves the result, so that the kernels work on fine shards.
@@ -69,12 +75,12 @@ def _as_param(x: Any, param: Any) -> Any:
     return _intrinsics.sharded_like(x, param) if fits and not _is_inner.get() else x
 
 
-def _apply(params: Any, updates: Any) -> Any:
+def _apply(params: Params, updates: Updates) -> Any:
     """`optax.apply_updates`, for trees with None and static leaves, under strict promotion too."""
     _trees.check_paths(updates, params, "params")
     by_path = _trees.by_path(updates)
 
-    def apply(path: KeyPath, param: Any) -> Any:
+    def apply(path: KeyPath, param: Leaf) -> Any:
         update = by_path.get(path)
         if update is None or _trees.is_float0(update):
             return param
@@ -92,9 +98,9 @@ def _apply(params: Any, updates: Any) -> Any:
 
 def step(
     tx: optax.GradientTransformation,
-    grads: Any,
-    state: Any,
-    params: Any,
+    grads: Updates,
+    state: State,
+    params: Params,
     *,
     implementation: Implementation = None,
     **extra_args: Any,
@@ -102,7 +108,14 @@ def step(
     """`tx.update` and `optax.apply_updates` as one fused function, for any transformation.
 
     Returns the new parameters and the new state. A leaf whose gradient is None stays as it is.
-    `extra_args` go to `tx.update`; see `fuse_fn` for `implementation`.
+
+    Args:
+        tx: A gradient transformation, from jaxfused, from optax or of your own.
+        grads: The gradients, as a tree like `params`.
+        state: From `tx.init`, or from the last step.
+        params: The parameters. Under a `jit` that donates them they are updated in place.
+        implementation: None, "pallas" or "xla". See `fuse_fn`.
+        **extra_args: These go to `tx.update`, if it takes them.
 
     >>> tx, params = optax.sgd(0.5), jnp.ones(2)
     >>> params, state = jaxfused.step(tx, jnp.ones(2), tx.init(params), params)
@@ -113,20 +126,21 @@ def step(
     if params is None:
         raise ValueError("`params` is None, but `step` needs the parameters to update them.")
 
-    def update_and_apply(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, Any]:
+    def update_and_apply(
+        params: Params, state: State, grads: Updates, extra_args: Any
+    ) -> tuple[Any, Any]:
         updates, state = inner.update(grads, state, params, **extra_args)
         return _apply(params, updates), state
 
-    return fuse_fn(update_and_apply, implementation=implementation)(
-        params, state, grads, extra_args
-    )
+    fused = fuse_fn(update_and_apply, implementation=implementation)
+    return fused(params, state, grads, extra_args)
 
 
-def _sums(params: Any, updates: Any) -> list[tuple[Any, Any] | None]:
+def _sums(params: Params, updates: Updates) -> list[tuple[Any, Any] | None]:
     """For each leaf of `updates`: exactly `param + update` and, if that is wider, its rounding."""
     by_path = _trees.by_path(params)
 
-    def add(path: KeyPath, update: Any) -> tuple[Any, Any] | None:
+    def add(path: KeyPath, update: Leaf) -> tuple[Any, Any] | None:
         param: Any = by_path.get(path)
         if not (_trees.is_array(param) and _trees.is_array(update)) or param.shape != update.shape:
             return None
@@ -143,12 +157,16 @@ def _sums(params: Any, updates: Any) -> list[tuple[Any, Any] | None]:
 
 def fuse(
     tx: optax.GradientTransformation, *, implementation: Implementation = None
-) -> optax.GradientTransformationExtraArgs:
+) -> Transformation:
     """Any gradient transformation, with the same state and numbers, fused as a whole.
 
     Under `jit`, `params + updates` gives parameters that a kernel wrote in place, and the updates
     never reach memory. Where they are used otherwise, the step runs on plain XLA, and on a GPU a
-    `NotFusedWarning` says why. See `fuse_fn` for `implementation`.
+    `NotFusedWarning` says why.
+
+    Args:
+        tx: A gradient transformation, such as a whole chain or a wrapper around one.
+        implementation: None, "pallas" or "xla". See `fuse_fn`.
 
     >>> tx, params = jaxfused.fuse(optax.sgd(0.5, momentum=0.9)), jnp.ones(2)
     >>> updates, state = tx.update(jnp.ones(2), tx.init(params), params)
@@ -158,26 +176,33 @@ def fuse(
     return _fuse(tx, implementation, None)
 
 
-def fuse_own(
-    make: Callable[..., optax.GradientTransformation], *args: Any, implementation: Implementation
-) -> optax.GradientTransformationExtraArgs:
-    """`fuse(make(*args))` for jaxfused's own maths, which depend on nothing but `args`."""
-    return fit_for_conditionals(_fuse(make(*args), implementation, Memo(*args)))
+def optimizer(make: Callable[P, Transformation]) -> Callable[P, Transformation]:
+    """Decorates a built-in optimizer, so that its result is fused as `implementation=` says.
+
+    Its maths must depend on nothing but its arguments, since traces are kept outside `jit`.
+    """
+
+    @functools.wraps(make)
+    def fused(*args: P.args, **kwargs: P.kwargs) -> Transformation:
+        implementation: Any = kwargs.get("implementation")
+        return fit_for_cond(_fuse(make(*args, **kwargs), implementation, Memo(args, kwargs)))
+
+    return fused
 
 
-def fit_for_conditionals(
-    tx: optax.GradientTransformationExtraArgs,
-) -> optax.GradientTransformationExtraArgs:
+def fit_for_cond(tx: Transformation) -> Transformation:
     """`tx`, with updates in the gradients' dtypes inside `optax.apply_if_finite` and its kin."""
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
         if not tracers.is_in_optax_conditional():
             return tx.update(updates, state, params, **extra_args)
         grads = _trees.by_path(updates)
         updates, state = tx.update(updates, state, params, **extra_args)
 
-        def like_gradient(path: KeyPath, update: Any) -> Any:
-            grad = tracers.as_it_came(grads[path])  # An earlier link may have widened it.
+        def like_gradient(path: KeyPath, update: Leaf) -> Any:
+            grad = tracers.at_entry(grads[path])  # An earlier link may have widened it.
             if not _trees.is_array(grad) or grad.dtype == update.dtype:
                 return update
             if grad.dtype == jnp.float16 and any(map(jnp.ndim, jax.tree.leaves(state))):
@@ -189,19 +214,23 @@ def fit_for_conditionals(
 
         return jax.tree.map_with_path(like_gradient, updates), state
 
-    return optax.GradientTransformationExtraArgs(tx.init, update)
+    return Transformation(tx.init, update)
 
 
 def _fuse(
     tx: optax.GradientTransformation, implementation: Implementation, memo: Memo | None
-) -> optax.GradientTransformationExtraArgs:
-    routes.check_implementation(implementation)
+) -> Transformation:
+    check_implementation(implementation)
     inner = checked(tx)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        look_ahead = params is not None and jaxprs.is_staging() and tracers.work()
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
+        look_ahead = params is not None and jaxprs.is_staging() and tracers.can_be_followed()
 
-        def update_and_sum(params: Any, state: Any, grads: Any, extra_args: Any) -> tuple[Any, ...]:
+        def update_and_sum(
+            params: Params, state: State, grads: Updates, extra_args: Any
+        ) -> tuple[Any, ...]:
             with _as_inner():
                 updates, state = inner.update(grads, state, params, **extra_args)
             leaves, sums = _trees.by_path(params), _sums(params, updates) if look_ahead else None
@@ -211,21 +240,25 @@ def _fuse(
         if look_ahead:
             route = Route(implementation)
         else:
-            miss = routes.NO_PARAMS if params is None else routes.OUTSIDE_JIT
-            route = Route(implementation, miss if tracers.work() else routes.UNKNOWN_JAX)
+            miss = report.NO_PARAMS if params is None else report.OUTSIDE_JIT
+            route = Route(
+                implementation, miss if tracers.can_be_followed() else report.UNKNOWN_TRACERS
+            )
         args = params, state, updates, extra_args
         updates, sums, state = call(update_and_sum, args, {}, route, updates_first=True, memo=memo)
         if not look_ahead:
             return updates, state
         by_path, totals = _trees.by_path(params), iter(sums)
 
-        def dress(path: KeyPath, update: Any) -> Any:
+        def dress(path: KeyPath, update: Leaf) -> Any:
             total = next(totals)
-            return update if total is None else tracers.knowing_sum(update, by_path[path], *total)
+            return (
+                update if total is None else tracers.with_known_sum(update, by_path[path], *total)
+            )
 
         return jax.tree.map_with_path(dress, updates), state
 
-    def init(params: Any) -> Any:
+    def init(params: Params) -> Any:
         return initial_state.sharded_as(inner.init(params), params)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)

@@ -1,10 +1,24 @@
-"""The Pallas executor: one Mosaic GPU kernel over many leaves, with one copy of the maths."""
+"""One Mosaic GPU kernel over many leaves, with one copy of the maths.
+
+The grid has one axis. Each leaf takes as many blocks as it needs, and no block crosses two leaves.
+Here are leaves of 20,000 and 9,000 float32 elements in a norm's launch, with 8 tiles a block:
+
+    leaf    |               0: 20,000                  |      1: 9,000      |
+    block   |    0: 8,192   |    1: 8,192   | 2: 3,616 |  3: 8,192 | 4: 808 |
+                                           /            \\
+    tile            |   1,024   |   1,024   |   1,024   |  544, ragged  |
+                   /             \\
+    thread  | 0 | 1 | ... | 127 | 0 | 1 | ... | 127 |     each box is a vector of 4 elements
+
+A block's 128 threads take its tiles in turn. In a whole tile each thread makes two accesses of 16
+bytes to each array, and a warp's accesses are contiguous. A ragged tile goes element by element,
+so no leaf is padded or copied. `tiling.choose` sets these sizes for each program.
+"""
 
 import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +26,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxfused._types import Ref
 from jaxfused.internals import mosaic
 from jaxfused.pallas import devices
 from jaxfused.pallas.multi_tensor import memory, ops
 from jaxfused.pallas.multi_tensor.program import (
     Columns,
+    Function,
+    Operation,
     Places,
     Program,
     Results,
@@ -50,11 +67,12 @@ def _run_block(
     spans = list(map(program.span, columns))
     first, count, addresses = place.start, place.elements, place.addresses
     spread = functools.partial(memory.spread, tiling=tiling)
-    overrides: dict[str, ops.Function] = {
-        primitive: functools.partial(memory.library_call, name, tiling=tiling)
-        for primitive, name in ops.LIBRARY_CALLS.items()
+    overrides: dict[Operation, Function] = {
+        operation: functools.partial(memory.library_call, operation.library, tiling=tiling)
+        for operation in ops.OPERATIONS.values()
+        if operation.library
     }
-    overrides["group_max"] = functools.partial(memory.group_max, group=program.group, tiling=tiling)
+    overrides[ops.GROUP_MAX] = lambda x: memory.group_max(x, program.group, tiling)
     folds = [ops.FOLDS[reduction.fold] for reduction in program.reductions]
 
     def identities() -> list[jax.Array]:
@@ -67,12 +85,15 @@ def _run_block(
             memory.load(addresses[i], window, dtype, spans[i], tiling)
             for i, dtype in enumerate(program.arrays)
         ]
-        here = {"index": lambda: memory.indices(first + window.start, tiling).astype(jnp.uint32)}
-        values, terms = ops.evaluate(program, tiles, list(map(spread, scalars)), overrides | here)
+
+        def position(*scalars: jax.Array) -> jax.Array:
+            index = memory.indices(first + window.start, tiling).astype(jnp.uint32)
+            return ops.position(index, *scalars)
+
+        here = overrides | {ops.POSITION: position}
+        values, terms = ops.evaluate(program, tiles, list(map(spread, scalars)), here)
         for target, value in zip(targets, values, strict=True):
-            assert value.dtype == program.dtype(columns[target]), (
-                "a store would have the wrong width"
-            )
+            assert value.dtype == program.dtype(columns[target]), "a store of the wrong width"
             if spans[target] > 1:
                 memory.store_groups(addresses[target], window, spread(value), spans[target], tiling)
             else:
@@ -111,7 +132,7 @@ def _lower(
     partials = range(starts.stop, starts.stop + len(program.partials_rows))
     strides_bytes = [tiling.block // program.span(r) * program.dtype(r).itemsize for r in registers]
 
-    def multi_tensor(tables_gmem: Any, _: Any) -> None:
+    def multi_tensor(tables_gmem: dict[Table, Ref], _: Ref) -> None:
         mosaic.name_dumps("multi_tensor")
         block = lax.axis_index(_GRID_AXIS)
         if not program.stores:  # Backwards, so that the next pass starts on what L2 still holds.
@@ -123,7 +144,7 @@ def _lower(
         totals = _run_block(program, tiling, place, scalars)
         for address, (kind, rows) in zip(place.shared, program.partials_rows.items(), strict=True):
             for row, number in enumerate(rows):
-                assert totals[number].dtype == kind.dtype, "a store would have the wrong width"
+                assert totals[number].dtype == kind.dtype, "a store of the wrong width"
                 memory.store_scalar(address, block + jnp.int32(row * blocks), totals[number])
 
     kernel = pl.kernel(
@@ -145,11 +166,15 @@ def run(
     scalars: Scalars,
     arrays: Columns,
     *,
-    for_export: bool,
-    padding: int,
-    aligned: Places,
+    for_export: bool = False,
+    padding: int = 0,
+    aligned: Places = frozenset(),
 ) -> Results:
-    """See `executors.launch`."""
+    """See `program.Executor`. A kernel for export is written so that an older JAX can load it.
+
+    `padding` is a number of further buffers, which the kernel is passed and never reads. XLA
+    copies an array that is a slice of a larger buffer, unless it is only read and is in `aligned`.
+    """
     tiling, tables = choose(program), pack(program, scalars)
     sizes = tuple(x.size * program.span(0) for x in arrays[0])
     lengths = tuple((key, len(table)) for key, table in tables.items())

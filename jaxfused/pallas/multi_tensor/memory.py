@@ -7,7 +7,7 @@ has no int64 unless x64 mode is on.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf, vector
 from jaxlib.mlir.dialects import math as math_dialect
 
+from jaxfused._types import PyTree
 from jaxfused.internals import mosaic
 from jaxfused.pallas.multi_tensor.tiling import (
     ALIGNMENT_BYTES,
@@ -29,6 +30,8 @@ from jaxfused.pallas.multi_tensor.tiling import (
 )
 
 Address = tuple[jax.Array, jax.Array]  # low word, high word
+# Inside `inline_mgpu`, each array of an argument is a `FragmentedArray`: its thread's registers.
+Fragments: TypeAlias = Any
 
 _CACHE_LINE_BYTES = 128
 _SCALAR = plgpu.Layout.WG_SPLAT(())
@@ -120,7 +123,7 @@ def locate(
         arg_types=(_SCALAR,),
         return_type=(*[_WORD] * 4, [pair] * len(columns), [pair] * len(shared)),
     )
-    def lookup(_: Any, block_word: Any) -> Any:
+    def lookup(_: object, block_word: Fragments) -> Any:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
         number, table = block_word.registers.item(), mosaic.addresses(shared.stop)
 
@@ -151,7 +154,7 @@ def locate(
     return Block._make((*lookup(block), strides_bytes))
 
 
-def _runs(start: Any, tiling: Tiling) -> list[ir.Value]:
+def _runs(start: Fragments, tiling: Tiling) -> list[ir.Value]:
     """The index, in its block, of each of this thread's runs in the tile at `start`."""
     mine = arith.addi(start.registers.item(), arith.muli(utils.thread_idx(), _int(tiling.vector)))
     return [arith.addi(mine, _int(i)) for i in range(0, tiling.tile, THREADS * tiling.vector)]
@@ -161,7 +164,7 @@ def _lanes(run: ir.Value, tiling: Tiling) -> list[ir.Value]:
     return [arith.addi(run, _int(i)) for i in range(tiling.vector)]
 
 
-def _pointer(address: Any, index: ir.Value, element: ir.Type) -> ir.Value:
+def _pointer(address: Fragments, index: ir.Value, element: ir.Type) -> ir.Value:
     i64 = ir.IntegerType.get_signless(64)
     low, high = (arith.extui(i64, word.registers.item()) for word in address)
     base = arith.ori(low, arith.shli(high, _int(32, 64)))
@@ -180,7 +183,7 @@ def _tile_type(dtype: np.dtype, tiling: Tiling) -> Any:
     return plgpu.ShapeDtypeStruct((tiling.tile,), dtype, layout=layout(tiling))
 
 
-def _word_types(*words: Any) -> Any:
+def _word_types(*words: PyTree) -> Any:
     return jax.tree.map(lambda _: _SCALAR, words)
 
 
@@ -190,7 +193,7 @@ def load(address: Address, window: Window, dtype: np.dtype, span: int, tiling: T
     @plgpu.inline_mgpu(
         arg_types=_word_types(address, window), return_type=_tile_type(dtype, tiling)
     )
-    def read(_: Any, address: Any, window: Any) -> Any:
+    def read(_: object, address: Fragments, window: Fragments) -> Any:
         element = utils.dtype_to_ir_type(dtype)
         run_type = ir.VectorType.get((tiling.vector,), element)
 
@@ -217,7 +220,7 @@ def prefetch(block: Block, columns: int, tiling: Tiling) -> None:
     words, sizes_bytes = (block.addresses[:columns], block.following), block.strides_bytes[:columns]
 
     @plgpu.inline_mgpu(arg_types=_word_types(*words))
-    def ask(_: Any, addresses: Any, following: Any) -> None:
+    def ask(_: object, addresses: Fragments, following: Fragments) -> None:
         void, byte = ir.Type.parse("!llvm.void"), ir.IntegerType.get_signless(8)
         mine = arith.muli(utils.thread_idx(), _int(_CACHE_LINE_BYTES))
         with utils.when(_below(_int(tiling.ahead), following.registers.item())):
@@ -235,7 +238,7 @@ def store(address: Address, window: Window, value: jax.Array, tiling: Tiling) ->
     alignment = _alignment(value.dtype, tiling)
 
     @plgpu.inline_mgpu(arg_types=(*_word_types(address, window), layout(tiling)))
-    def write(_: Any, address: Any, window: Any, tile: Any) -> None:
+    def write(_: object, address: Fragments, window: Fragments, tile: Fragments) -> None:
         for run, register in zip(_runs(window.start, tiling), tile.registers.flat, strict=True):
             if window.end is None:
                 llvm.store(register, _pointer(address, run, tile.mlir_dtype), alignment=alignment)
@@ -254,7 +257,7 @@ def store_groups(
     """Writes the first lane of each group of a tile."""
 
     @plgpu.inline_mgpu(arg_types=(*_word_types(address, window), layout(tiling)))
-    def write(_: Any, address: Any, window: Any, tile: Any) -> None:
+    def write(_: object, address: Fragments, window: Fragments, tile: Fragments) -> None:
         utils.warp_barrier()  # The group's other threads must have read the old value.
         for run, register in zip(_runs(window.start, tiling), tile.registers.flat, strict=True):
             writes = _below(arith.remui(run, _int(group)), _int(1))
@@ -271,7 +274,7 @@ def store_scalar(address: Address, index: jax.Array, value: jax.Array) -> None:
     """Writes a value that all threads have."""
 
     @plgpu.inline_mgpu(arg_types=_word_types(address, index, value))
-    def write(_: Any, address: Any, index: Any, value: Any) -> None:
+    def write(_: object, address: Fragments, index: Fragments, value: Fragments) -> None:
         with utils.when(_below(utils.thread_idx(), _int(1))):
             pointer = _pointer(address, index.registers.item(), value.mlir_dtype)
             llvm.store(value.registers.item(), pointer)
@@ -285,7 +288,7 @@ def group_max(x: jax.Array, group: int, tiling: Tiling) -> jax.Array:
     larger = {"f": arith.maximumf, "i": arith.maxsi, "u": arith.maxui}[dtype.kind]
 
     @plgpu.inline_mgpu(arg_types=(layout(tiling),), return_type=_tile_type(dtype, tiling))
-    def call(_: Any, tile: Any) -> Any:
+    def call(_: object, tile: Fragments) -> Any:
         def of_run(run: ir.Value) -> ir.Value:
             lanes = (vector.extract(run, [], [lane]) for lane in range(tiling.vector))
             largest = functools.reduce(larger, lanes)
@@ -303,7 +306,7 @@ def indices(start: jax.Array, tiling: Tiling) -> jax.Array:
     dtype = np.dtype(np.int32)
 
     @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=_tile_type(dtype, tiling))
-    def count(_: Any, start: Any) -> Any:
+    def count(_: object, start: Fragments) -> Any:
         run_type = ir.VectorType.get((tiling.vector,), utils.dtype_to_ir_type(dtype))
         runs = [vector.from_elements(run_type, _lanes(r, tiling)) for r in _runs(start, tiling)]
         return _tile(runs, dtype, tiling)
@@ -318,7 +321,7 @@ def library_call(name: str, *operands: jax.Array, tiling: Tiling) -> jax.Array:
     @plgpu.inline_mgpu(
         arg_types=(layout(tiling),) * len(operands), return_type=_tile_type(dtype, tiling)
     )
-    def call(_: Any, *tiles: Any) -> Any:
+    def call(_: object, *tiles: Fragments) -> Any:
         return _tile(list(map(function, *(tile.registers.flat for tile in tiles))), dtype, tiling)
 
     return call(*(spread(x, tiling) for x in operands))

@@ -1,7 +1,7 @@
-"""What a launch computes, as plain hashable data, and the contract of its executors."""
+"""What a launch computes, as plain hashable data, and how its operands are passed."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -10,19 +10,37 @@ import numpy as np
 
 
 def carrier(dtype: np.dtype) -> np.dtype:
-    """What is narrower than 32 bits travels in a dtype of 32 that holds it exactly."""
+    """The dtype in which a scalar is passed or a sum is kept: at least 32 bits, and exact."""
     if dtype.itemsize >= 4:
         return dtype
     return np.dtype(np.int32 if dtype.kind in "iu" else np.float32)
 
 
-class Op(NamedTuple):
-    """One elementwise operation on earlier registers."""
+Function = Callable[..., jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Operation:
+    """See `ops.register`."""
 
     name: str
+    accepts: Callable[[Sequence[np.dtype], np.dtype], bool]  # The operands' dtypes, the result's.
+    function: Function | None
+    library: str | None
+    params: tuple[str, ...]
+    widens: bool
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Instruction(NamedTuple):
+    """An operation on earlier registers, whose result is the next register."""
+
+    operation: Operation
     args: tuple[int, ...]
     dtype: np.dtype
-    exponent: int | None = None  # of `integer_pow`
+    params: tuple[tuple[str, Hashable], ...] = ()
 
 
 class Scalar(NamedTuple):
@@ -56,14 +74,17 @@ class Accumulator(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """The work on one element. Registers number the arrays, then the scalars, then the ops.
+    """The work on one element. Registers number the arrays, the scalars and the instructions.
+
+    `p - 0.1 * g` loads p and g into registers 0 and 1, and has the constant in 2. Its instructions
+    are `mul(2, 1)` and `sub(0, 3)`, and it stores register 4 over array 0.
 
     The arrays and stores in the registers `grouped` have one value for each `group` elements.
     """
 
     arrays: tuple[np.dtype, ...]
     scalars: tuple[Scalar, ...]
-    ops: tuple[Op, ...]
+    instructions: tuple[Instruction, ...]
     stores: tuple[Store, ...]
     reductions: tuple[Reduction, ...]
     group: int = 1
@@ -78,8 +99,8 @@ class Program:
         return *first[:-1], first[-1] * self.span(0) // self.span(register)
 
     def dtype(self, register: int) -> np.dtype:
-        dtypes = (*self.arrays, *(s.dtype for s in self.scalars), *(op.dtype for op in self.ops))
-        return dtypes[register]
+        scalars, results = (x.dtype for x in self.scalars), (x.dtype for x in self.instructions)
+        return (*self.arrays, *scalars, *results)[register]
 
     @property
     def stored_dtypes(self) -> tuple[np.dtype, ...]:
@@ -108,7 +129,7 @@ class Program:
 
 
 Scalars = Sequence[jax.Array]
-Columns = Sequence[Sequence[jax.Array]]
+Columns = Sequence[Sequence[jax.Array]]  # A column has one operand's array for each leaf.
 Places = frozenset[tuple[int, int]]  # Some arrays of `Columns`, each by its column and leaf.
 Results = tuple[list[list[jax.Array]], list[jax.Array]]
 
@@ -133,6 +154,11 @@ def _table_of(scalar: Scalar) -> Table:
 
 
 def pack(program: Program, scalars: Scalars) -> dict[Table, jax.Array]:
+    """A launch's scalars in a few tables, so that XLA fills each in one kernel.
+
+    Per-leaf scalars get tables of their own. XLA merges kernels that share an operand, and one
+    kernel for all launches' tables would make the first launch wait for the last one's gradients.
+    """
     entries: dict[Table, list[jax.Array]] = {}
     passed = (scalar for scalar in program.scalars if scalar.constant is None)
     for scalar, values in zip(passed, scalars, strict=True):

@@ -1,13 +1,12 @@
-"""The `jnp` executor: a launch's contract without a GPU, for checking plans."""
+"""The kernel's results in `jnp`, block for block, so that plans can be tested without a GPU."""
 
-import functools
 import itertools
 import math
 
 import jax
 import jax.numpy as jnp
 
-from jaxfused._intrinsics import group_max, jaxfused_once, repeat
+from jaxfused._intrinsics import group_max, once, repeat
 from jaxfused.pallas.multi_tensor import ops, tiling
 from jaxfused.pallas.multi_tensor.program import (
     Accumulator,
@@ -30,16 +29,19 @@ def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Arra
     return jnp.where(jnp.isnan(blocks).any(1), jnp.nan, totals)  # A CPU's long maximum drops NaN.
 
 
-def _group_max(x: jax.Array, group: int) -> jax.Array:
-    return repeat(group_max(x, group), group)
+def _overrides(shape: tuple[int, ...], group: int) -> ops.Overrides:
+    def position(*scalars: jax.Array) -> jax.Array:
+        return ops.position(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), *scalars)
 
-
-def _index(shape: tuple[int, ...]) -> jax.Array:
-    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    return {
+        ops.GROUP_MAX: lambda x: repeat(group_max(x, group), group),
+        ops.POSITION: position,
+        ops.ONCE: once,
+    }
 
 
 def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
-    """See `spec.Executor`."""
+    """See `program.Executor`."""
     block, tables, stored, partials = tiling.choose(program).block, pack(program, scalars), [], []
     for leaf, operands in enumerate(zip(*arrays, strict=True)):
         spans = (program.span(i) for i in range(len(operands)))
@@ -48,12 +50,7 @@ def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
         uniform = [
             jnp.broadcast_to(x, shape) for x in unpack(program, tables, leaf, len(arrays[0]))
         ]
-        overrides: dict[str, ops.Function] = {
-            "group_max": functools.partial(_group_max, group=program.group),
-            "index": functools.partial(_index, shape),
-            "once": jaxfused_once,
-        }
-        values, terms = ops.evaluate(program, tiles, uniform, overrides)
+        values, terms = ops.evaluate(program, tiles, uniform, _overrides(shape, program.group))
         spans = (program.span(store.register) for store in program.stores)
         stored.append([x[..., ::n] for x, n in zip(values, spans, strict=True)])
         partials.append(list(map(_by_block, terms, program.accumulators, itertools.repeat(block))))

@@ -1,4 +1,4 @@
-"""How a launch's leaves are cut into blocks and tiles."""
+"""How a launch's leaves are cut into blocks and tiles. `kernel` has a picture."""
 
 import dataclasses
 import itertools
@@ -16,9 +16,7 @@ BUFFER_ALIGNMENT_BYTES = 256  # Mosaic GPU refuses to launch on a buffer that ha
 # Each buffer's address takes 8 bytes of a kernel's parameters. CUDA allows 32,764 bytes in all
 # since version 12.1, and 4,096 before.
 MAX_BUFFERS = 1024
-MAX_SHARED_BUFFERS = (
-    20  # In each of four dtypes, two tables of scalars and three kinds of partials.
-)
+MAX_SHARED_BUFFERS = 20  # In each of four dtypes: two tables of scalars, three kinds of partials.
 GROUPS = (4, 8, 16, 32, 64, 128)  # A group is a whole number of vectors, within one warp.
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfused._types import Aval
+
 TILE = 128  # The side of a block's part of the result.
 DEPTH = 64  # How far along the summed axis a block goes in one step.
 DTYPES = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
@@ -20,7 +22,7 @@ class Form(enum.Enum):
     COLUMNS = "bki,bkj->bij"
     PLAIN = "bik,bkj->bij"
 
-    def sizes(self, x: Any) -> tuple[int, int, int]:
+    def sizes(self, x: Aval) -> tuple[int, int, int]:
         """The batch, the result's side and the length of the sums, from the left operand."""
         batch, rows, columns = x.shape
         return (batch, columns, rows) if self is Form.COLUMNS else (batch, rows, columns)
@@ -31,7 +33,7 @@ class Form(enum.Enum):
 Executor = Callable[..., jax.Array]
 
 
-def suits_kernel(form: Form, x: Any) -> bool:
+def suits_kernel(form: Form, x: Aval) -> bool:
     """Whether the kernel takes a product with this left operand, and is then the faster."""
     batch, side, length = sizes = form.sizes(x)
     if x.dtype not in DTYPES or not all(isinstance(size, int) for size in sizes):

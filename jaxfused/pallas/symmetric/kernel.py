@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxfused._types import PyTree, Ref
 from jaxfused.internals import mosaic
 from jaxfused.pallas import devices
 from jaxfused.pallas.symmetric import DEPTH, TILE, Form, count_tiles, place
@@ -31,10 +32,10 @@ def _strip(number: jax.Array, sums_along_rows: bool) -> plgpu.BlockSpec:
 
 
 def _multiply(
-    form: Form, x_gmem: Any, y_gmem: Any, row: jax.Array, column: jax.Array, steps: int
+    form: Form, x_gmem: Ref, y_gmem: Ref, row: jax.Array, column: jax.Array, steps: int
 ) -> jax.Array:
-    def accumulate(total: Any) -> jax.Array:
-        def step(_: Any, x: Any, y: Any) -> None:
+    def accumulate(total: Ref) -> jax.Array:
+        def step(_: object, x: Ref, y: Ref) -> None:
             x = x.transpose((1, 0)) if form is Form.COLUMNS else x
             y = y.transpose((1, 0)) if form is Form.ROWS else y
             plgpu.wgmma(total, x, y)
@@ -49,12 +50,12 @@ def _multiply(
     return pl.run_scoped(accumulate, plgpu.ACC((TILE, TILE), jnp.float32))
 
 
-def _tile(matrix: Any, row: jax.Array, column: jax.Array) -> Any:
+def _tile(matrix: Ref, row: jax.Array, column: jax.Array) -> Any:
     return matrix.at[pl.ds(row * TILE, TILE), pl.ds(column * TILE, TILE)]
 
 
-def _load(tile_gmem: Any) -> jax.Array:
-    def load(buffer: Any, arrival: Any) -> jax.Array:
+def _load(tile_gmem: Ref) -> jax.Array:
+    def load(buffer: Ref, arrival: Ref) -> jax.Array:
         plgpu.copy_gmem_to_smem(tile_gmem, buffer, arrival)
         plgpu.barrier_wait(arrival)
         return plgpu.layout_cast(buffer[...], plgpu.Layout.WGMMA)
@@ -63,8 +64,8 @@ def _load(tile_gmem: Any) -> jax.Array:
     return pl.run_scoped(load, buffer, plgpu.Barrier())
 
 
-def _store(value: jax.Array, matrix_gmem: Any, row: jax.Array, column: jax.Array) -> None:
-    def store(direct: Any, mirrored: Any) -> None:
+def _store(value: jax.Array, matrix_gmem: Ref, row: jax.Array, column: jax.Array) -> None:
+    def store(direct: Ref, mirrored: Ref) -> None:
         direct[...] = value
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(direct, _tile(matrix_gmem, row, column))
@@ -90,12 +91,12 @@ def _on_diagonal() -> jax.Array:
     return rows == columns
 
 
-def _multiply_all(form: Form, operands: Any) -> Any:
+def _multiply_all(form: Form, operands: PyTree) -> Any:
     x, y, factors, addend = operands
     batch, side, length = form.sizes(x)
     tiles = count_tiles(side)
 
-    def symmetric_product(x_gmem: Any, y_gmem: Any, factors: Any, addend: Any, out: Any) -> None:
+    def symmetric_product(x_gmem: Ref, y_gmem: Ref, factors: Ref, addend: Ref, out: Ref) -> None:
         mosaic.name_dumps("symmetric_product")
         block = lax.axis_index(_GRID_AXIS)
         matrix, (row, column) = block // tiles, place(block % tiles, side)

@@ -1,8 +1,6 @@
 """The links that optimizers share, and chains of them that have optax's layout of state."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,61 +8,43 @@ import optax
 from jax.tree_util import KeyPath
 
 from jaxfused import _trees
-from jaxfused.transforms.common import hyperparameters, precision
+from jaxfused._types import (
+    Hyperparameter,
+    Leaf,
+    Mask,
+    Params,
+    PyTree,
+    State,
+    Transformation,
+    Updates,
+)
+from jaxfused.transforms.common import hyperparameters, leafwise, precision
 
 
-@dataclasses.dataclass(frozen=True)
-class Witness:
-    """What tells the parameters' dtypes in a call without parameters.
+class WeightDecay(NamedTuple):
+    """`optax.add_decayed_weights` as a link of `chain`."""
 
-    `field` is a moment in the first link's state. Unless the user chose its dtype, it has theirs,
-    or float32 for float16 and, if it is `wide`, for bfloat16.
-    """
-
-    field: str | None
-    dtype_chosen: bool = False
-    wide: bool = False
-
-    def stand_in(self, grads: Any, state: Any) -> Any:
-        moments = _trees.by_path(getattr(state, self.field)) if self.field else {}
-
-        def like_param(path: KeyPath, grad: Any) -> Any:
-            if path not in moments:  # Booleans promote nothing that they are added to.
-                return jnp.zeros(grad.shape, bool) if _trees.is_float0(grad) else grad
-            dtype = precision.dtype_of(grad)
-            narrow = precision.lacks_range(dtype) or (self.wide and dtype == jnp.bfloat16)
-            misleads = self.dtype_chosen or (narrow and moments[path].dtype == jnp.float32)
-            return grad if misleads and precision.is_inexact(grad) else moments[path]
-
-        return jax.tree.map_with_path(like_param, grads)
+    rate: optax.ScalarOrSchedule
+    mask: PyTree  # Or a function that makes it.
 
 
-def chain(witness: Witness, *links: Any) -> optax.GradientTransformationExtraArgs:
-    """The links in at least float32, with updates in the parameters' dtypes."""
-    return precision.widened(
-        optax.chain(*links), lambda grads, state: witness.stand_in(grads, state[0])
-    )
-
-
-def learning_rate(rate: Any) -> optax.GradientTransformation:
+def learning_rate(rate: optax.ScalarOrSchedule | None) -> optax.GradientTransformation:
     if rate is not None:
-        hyperparameters.check_finite_or_schedule("learning_rate", rate)
+        hyperparameters.check_finite_or_schedule(learning_rate=rate)
     return optax.scale_by_learning_rate(rate)
 
 
-def with_l2(
-    link: optax.GradientTransformation, l2: Any, mask: Any = None
-) -> optax.GradientTransformation:
+def _with_l2(link: leafwise.Link, l2: Hyperparameter, mask: Mask) -> leafwise.Link:
     """The link, given `g + l2 * p` for each gradient. Its state stays as it is."""
     if l2 is None or hyperparameters.known_value("l2", l2) == 0:
         return link
-    hyperparameters.check_not_negative("l2", l2)
-    hyperparameters.check_finite_or_schedule("l2", l2)
+    hyperparameters.check_not_negative(l2=l2)
+    hyperparameters.check_finite_or_schedule(l2=l2)
 
-    def add(grads: Any, params: Any) -> Any:
+    def add(grads: Updates, params: Params) -> Any:
         leaves, rate = _trees.by_path(params), jnp.asarray(hyperparameters.widen(l2))
 
-        def add_to_leaf(path: KeyPath, grad: Any) -> Any:
+        def add_to_leaf(path: KeyPath, grad: Leaf) -> Any:
             if _trees.is_float0(grad):
                 return grad
             param = leaves[path]
@@ -74,33 +54,40 @@ def with_l2(
 
     decay = optax.stateless(add) if mask is None else optax.masked(optax.stateless(add), mask)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         if params is None:
             raise ValueError("`l2` needs the parameters, but `update` got `params=None`.")
         return link.update(decay.update(updates, decay.init(updates), params)[0], state, params)
 
-    return optax.GradientTransformation(link.init, update)
+    return link._replace(update=update)
 
 
-def with_decay(
-    weight_decay: Any,
-    mask: Any,
-    make: Callable[[optax.GradientTransformation, Any], optax.GradientTransformationExtraArgs],
-) -> optax.GradientTransformationExtraArgs:
-    """`make(decay_link, mask)`, where a mask that is a function sees the parameters unwidened."""
-    hyperparameters.check_finite_or_schedule("weight_decay", weight_decay)
+def chain(first: leafwise.Link, *rest: Any, l2: Hyperparameter = None) -> Transformation:
+    """The links in at least float32, with updates in the parameters' dtypes.
 
-    def masked_by(mask: Any) -> optax.GradientTransformationExtraArgs:
-        return make(optax.add_decayed_weights(weight_decay, mask), mask)
+    `rest` holds transformations and at most one `WeightDecay`, whose mask also applies to `l2`.
+    """
+    decay = next((x for x in rest if isinstance(x, WeightDecay)), WeightDecay(0.0, None))
+    hyperparameters.check_finite_or_schedule(weight_decay=decay.rate)
 
-    whole = masked_by(mask)
+    def like_params(grads: Updates, state: State) -> Params:
+        return first.dtype_source.like_params(grads, state[0])
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def masked_by(mask: Mask) -> Transformation:
+        later = (optax.add_decayed_weights(x.rate, mask) if x is decay else x for x in rest)
+        links: list[Any] = [_with_l2(first, l2, mask), *later]
+        return precision.widened(optax.chain(*links), like_params)
+
+    whole = masked_by(decay.mask)
+
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
         tx = whole
-        if _trees.is_function(mask) and params is not None:
+        if _trees.is_function(decay.mask) and params is not None:  # It must see them unwidened.
             _trees.check_paths(updates, params, "params")
             leaves = _trees.by_path(params)
-            tx = masked_by(mask(jax.tree.map_with_path(lambda path, _: leaves[path], updates)))
+            tx = masked_by(decay.mask(jax.tree.map_with_path(lambda at, _: leaves[at], updates)))
         return tx.update(updates, state, params, **extra_args)
 
-    return optax.GradientTransformationExtraArgs(whole.init, update)
+    return Transformation(whole.init, update)

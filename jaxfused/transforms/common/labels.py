@@ -15,6 +15,7 @@ import optax
 from jax.tree_util import GetAttrKey
 
 from jaxfused import _trees
+from jaxfused._types import Params
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,11 +37,11 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def _choices(init: Callable[[Any], Any], params: Any) -> set[tuple[Any, Any]]:
+def _choices(init: Callable[[Any], Any], params: Params) -> set[tuple[Any, Any]]:
     """The paths in the state, and each leaf's labels, which show the groups that have no state."""
     (arrays, skeleton), seen = _trees.split(params), set[tuple[Any, Any]]()
 
-    def note(where: Any, what: Any) -> None:
+    def note(where: object, what: object) -> None:
         seen.add((where, what))
 
     def record(arrays: list[Any]) -> None:
@@ -54,7 +55,7 @@ def _choices(init: Callable[[Any], Any], params: Any) -> set[tuple[Any, Any]]:
 
 
 def check_blind_to(
-    widen: Callable[[Any], Any], inner: optax.GradientTransformation, params: Any, wrapper: str
+    widen: Callable[[Any], Any], inner: optax.GradientTransformation, params: Params, wrapper: str
 ) -> None:
     """Raises if `inner` groups the parameters otherwise once they are widened."""
     arrays, _ = _trees.split(params)

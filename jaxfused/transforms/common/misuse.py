@@ -11,25 +11,20 @@ import numpy as np
 from jaxfused.fusion.watch import Operation, Variable
 
 # These hand on the numbers of their first input.
-_RENAMES = {
+_PASS_THROUGH = {
     *("broadcast_in_dim", "convert_element_type", "copy", "device_put", "name", "pvary", "reshape"),
     *("reshard", "sharding_constraint", "squeeze", "stop_gradient", "transpose"),
-    *("jaxfused_missed", "jaxfused_watched"),
+    *("reduce_precision", "jaxfused_missed", "jaxfused_watched"),
 }
 # These hand on numbers of any input.
 _CHOICES = {
     *("all_gather", "concatenate", "dynamic_update_slice", "pad", "scatter", "select_n", "slice"),
     *("split", "stack", "cond", "scan", "shard_map", "while"),
 }
-# What a later link changes updates with. After any other operation, nothing is known.
-_ARITHMETIC = {
-    *("abs", "add", "clamp", "div", "integer_pow", "max", "min", "mul", "neg", "pow", "rsqrt"),
-    *("sign", "sqrt", "square", "sub", "tanh"),
-}
 
 
 def _source(variable: Variable) -> Variable:
-    while variable.made_by and variable.made_by.name in _RENAMES:
+    while variable.made_by and variable.made_by.name in _PASS_THROUGH:
         variable = variable.made_by.inputs[0]
     return variable
 
@@ -68,13 +63,16 @@ class _Use(enum.IntEnum):
 
 def _use_after(operation: Operation, uses: Mapping[Variable, _Use]) -> _Use:
     name, use = operation.name, max(uses[x] for x in operation.inputs if x in uses)
-    if name in _RENAMES | _CHOICES or (name == "mul" and any(map(_is_flag, operation.inputs))):
+    if name in _PASS_THROUGH | _CHOICES or (name == "mul" and any(map(_is_flag, operation.inputs))):
         return use
     return _Use.SHIFTED if name == "add" and use is _Use.EXACT else _Use.CHANGED
 
 
 def _ends(update: Variable, param: Variable) -> set[_Use]:
-    """What has become of an update where it is added to its parameter, or else where it ends."""
+    """What has become of an update where it is added to its parameter, or else where it ends.
+
+    It is followed through elementwise work. After any other operation nothing is known of it.
+    """
     uses, applied, todo = dict[Variable, _Use](), set[_Use](), list[tuple[int, Operation]]()
 
     def reach(variable: Variable, use: _Use) -> None:
@@ -88,7 +86,7 @@ def _ends(update: Variable, param: Variable) -> set[_Use]:
         _, operation = heapq.heappop(todo)
         if operation.name == "add" and _source(param) in map(_source, operation.inputs):
             applied.update(uses[x] for x in operation.inputs if x in uses)
-        elif operation.name in _RENAMES | _CHOICES | _ARITHMETIC:
+        elif operation.name in _PASS_THROUGH | _CHOICES or operation.is_elementwise:
             for result in operation.outputs:
                 reach(result, _use_after(operation, uses))
     if applied:
@@ -99,7 +97,7 @@ def _ends(update: Variable, param: Variable) -> set[_Use]:
 
 
 @dataclasses.dataclass(frozen=True)
-class AppliedAsItIs:
+class AppliedUnchanged:
     """For an update and its parameter. A changed copy beside the update, for a log, is fine."""
 
     wrapper: str
@@ -152,7 +150,7 @@ def not_accumulated(mark: Operation) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class TypesAreTrue:
+class ReplicationIsKnown:
     """For a value whose sum over these axes trusts the types to say which leaves are replicated."""
 
     axes: tuple[Hashable, ...]

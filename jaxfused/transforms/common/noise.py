@@ -1,7 +1,6 @@
-"""Noise for rounding without bias, as a hash of the seed, the step, the leaf and the position."""
+"""Stochastic rounding. Its noise is a hash, so it needs no state, and replicas and reruns agree."""
 
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,10 @@ import numpy as np
 import optax
 from jax import lax
 from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike
 
 from jaxfused import _intrinsics, _trees
+from jaxfused._types import Operand, PyTree
 
 Key = tuple[jax.Array, jax.Array]
 
@@ -27,45 +28,55 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _mix(x: Any) -> Any:
+def _mix(x: Operand) -> Operand:
     for multiplier in _MIXERS:
         x = (x ^ (x >> np.uint32(16))) * multiplier
     return x ^ (x >> np.uint32(16))
 
 
-def key(seed: Any, step: jax.Array) -> Key:
+def key(seed: ArrayLike, step: jax.Array) -> Key:
     """What all elements share in one step."""
-    offset = _mix(_mix(jnp.asarray(seed, jnp.uint32) + _GOLDEN) ^ step)
+    offset = _mix(_mix(jnp.asarray(seed, jnp.uint32) + _GOLDEN) ^ step.astype(jnp.uint32))
     return _mix(offset + _GOLDEN) | np.uint32(1), offset
 
 
-def _is_hole(node: Any) -> bool:
+def _is_masked(node: PyTree) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
-def salts(tree: Any) -> dict[KeyPath, np.uint32]:
+def salts(tree: PyTree) -> dict[KeyPath, np.uint32]:
     """A number for each leaf, that sets its noise apart from the others'.
 
     The parts of an `optax.partition` have different holes, so those set where the count starts.
     """
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_hole)
-    holes = " ".join(keystr(path, simple=True, separator="/") for path, x in nodes if _is_hole(x))
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_masked)
+    holes = " ".join(keystr(path, simple=True, separator="/") for path, x in nodes if _is_masked(x))
     paths, start = _trees.by_path(tree), np.uint32(zlib.crc32(holes.encode()))
     numbers = np.arange(1, len(paths) + 1, dtype=np.uint32) + start
     return dict(zip(paths, _mix(numbers), strict=True))
 
 
-def draw(like: jax.Array, key: Key, salt: Any) -> jax.Array:
-    """32 bits for each element, of which the high ones are best.
+def _draw(counters: jax.Array, key: Key) -> jax.Array:
+    """32 bits for each counter, of which the high ones are best.
 
-    A random odd factor and a random offset make each element's noise uniform, and any two elements'
-    independent. The scrambling before that is the same for all arrays of a leaf, so is done once.
+    A random odd factor and a random offset make each counter's noise uniform, and any two counters'
+    independent. The scrambling before that needs no key, so the arrays of a leaf share it.
     """
-    x, (factor, offset) = _intrinsics.position(like) * _GOLDEN + salt, key
-    return (x ^ (x >> np.uint32(15))) * factor + offset
+    factor, offset = key
+    return (counters ^ (counters >> np.uint32(15))) * factor + offset
 
 
-def shifted(bits: jax.Array, noise: Any, dropped: int) -> jax.Array:
+def by_position(like: jax.Array, key: Key, salt: ArrayLike) -> jax.Array:
+    """Noise that is independent between all elements of all leaves."""
+    return _draw(_intrinsics.position(like) * _GOLDEN + salt, key)
+
+
+def by_value(x: jax.Array, key: Key) -> jax.Array:
+    """Noise that is the same for equal values. It needs no salt, and also varies under one key."""
+    return _draw(bits_of(x) * _GOLDEN, key)
+
+
+def shifted(bits: jax.Array, noise: Operand, dropped: int) -> jax.Array:
     """A float's bits, such that cutting off the lowest rounds it without bias."""
     return bits + (noise >> np.uint32(32 - dropped))
 
@@ -77,3 +88,8 @@ def to_bfloat16(x: jax.Array, bits: jax.Array) -> jax.Array:
 
 
 to_bfloat16.defjvps(lambda tangent, *_: tangent, None)
+
+
+def rounded(x: jax.Array, noise: Operand) -> jax.Array:
+    """One of the two bfloat16 around each element, as a float32, such that the mean is `x`."""
+    return to_bfloat16(x, shifted(bits_of(x), noise, 16))

@@ -1,10 +1,14 @@
-"""Norms that are right over a dtype's whole range, in one pass."""
+"""Norms that are right over a dtype's whole range, in one pass.
+
+Squares of float32 overflow from 2e19 on, and vanish below 1e-23. So a pass takes three sums: of the
+plain squares, of squares scaled down, and of squares scaled up. Whichever is in range is used.
+"""
 
 import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +17,10 @@ import numpy as np
 from jax import lax
 from jax.tree_util import keystr
 
-from jaxfused import _trees
-from jaxfused.transforms.common import precision
+from jaxfused import _trees, fusion
+from jaxfused._types import Leaf, Operand, PyTree, Updates
+from jaxfused.internals import types
+from jaxfused.transforms.common import misuse, precision
 
 AxisName = Hashable | Sequence[Hashable]
 
@@ -29,12 +35,8 @@ def _size(name: Hashable) -> int:
         ) from error
 
 
-def _varying(x: Any) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class _Replication:
     """The axes to sum over, and for each leaf the number of devices that hold the same values."""
 
     axes: tuple[Hashable, ...]
@@ -50,21 +52,20 @@ class Spread:
         return lax.psum(local, self.axes) if self.axes else local
 
 
-def names_of(axis_name: AxisName) -> tuple[Hashable, ...]:
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-
-
-def spread(leaves: Sequence[Any], axis_name: AxisName) -> Spread:
+def _replication(leaves: Sequence[Leaf], names: Sequence[Hashable] = ()) -> _Replication:
     """Where types do not say what varies, as in `pmap`, each device's leaves count as its own."""
-    if axis_name is None:
-        return Spread((), (1,) * len(leaves))
-    names = names_of(axis_name)
+    if not names:
+        return _Replication((), (1,) * len(leaves))
     sizes = {name: _size(name) for name in names}
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    typed = {name for name in names if name in manual and name in _varying(lax.axis_index(name))}
-    same_along = [typed - _varying(leaf) for leaf in leaves]
+    typed = {
+        name for name in names if name in manual and name in types.varying(lax.axis_index(name))
+    }
+    same_along = [typed - types.varying(leaf) for leaf in leaves]
     axes = tuple(name for name in sizes if not all(name in same for same in same_along))
-    return Spread(axes, tuple(math.prod(sizes[a] for a in axes if a in s) for s in same_along))
+    return _Replication(
+        axes, tuple(math.prod(sizes[a] for a in axes if a in s) for s in same_along)
+    )
 
 
 class _Range(NamedTuple):
@@ -81,8 +82,6 @@ _RANGES = {
 _SMALL_LEAF_ELEMENTS = 2**21  # Copying a leaf of this size takes about as long as a launch.
 _MOST_JOINED_ELEMENTS = 2**22
 
-Measure = Callable[[Sequence[Any]], tuple[jax.Array, jax.Array]]
-
 
 # Under `jit`, so that leaves of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=1)
@@ -96,30 +95,47 @@ def _three_sums(leaf: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     return [lax.reduce_sum(squares, range(x.ndim)) for squares in (lax.mul(x, x), *scaled)]
 
 
-def dtype_of(leaves: Sequence[Any]) -> np.dtype:
+def dtype_of(leaves: Sequence[Leaf]) -> np.dtype:
     """The dtype of the leaves' norm."""
     return np.finfo(precision.arithmetic_dtype(*map(precision.dtype_of, leaves))).dtype
 
 
-def scaled_norm(leaves: Sequence[Any], axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
+def scaled_norm(leaves: Sequence[Leaf], axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
     """A power of two, and the norm of the leaves times it, which is in range."""
-    return _scaled_norm(spread(leaves, axis_name), True, leaves)
+    if axis_name is None:
+        return _scaled_norm(_replication(leaves), True, leaves)
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    shift, norm = _scaled_norm(_replication(leaves, names), True, leaves)
+    return shift, fusion.watch.watched(norm, rule=misuse.ReplicationIsKnown(names))
 
 
-def _totals(spread: Spread, leaves: Sequence[Any]) -> list[jax.Array]:
+_fused_local_norm = fusion.memoized(scaled_norm)
+
+
+def fused_norm(
+    leaves: Sequence[Leaf], axis_name: AxisName, implementation: fusion.Implementation
+) -> tuple[jax.Array, jax.Array]:
+    """`scaled_norm` as a fused function."""
+    if axis_name is None:
+        return _fused_local_norm(leaves, implementation=implementation)
+    norm = functools.partial(scaled_norm, axis_name=axis_name)
+    return fusion.fuse_fn(norm, implementation=implementation)(leaves)
+
+
+def _totals(where: _Replication, leaves: Sequence[Leaf]) -> list[jax.Array]:
     dtype = dtype_of(leaves)
     # Without the barrier XLA merges all small leaves' sums into one loop, which for a thousand
     # leaves takes minutes to compile. On JAX 0.10's CPU back end it does so all the same.
     sums = lax.optimization_barrier([_three_sums(leaf, dtype) for leaf in leaves])
-    return [spread.total([three[i] for three in sums], jnp.zeros((), dtype)) for i in range(3)]
+    return [where.total([three[i] for three in sums], jnp.zeros((), dtype)) for i in range(3)]
 
 
 @jax.custom_batching.custom_vmap
-def _local_totals(leaves: Sequence[Any]) -> list[jax.Array]:
-    return _totals(spread(leaves, None), leaves)
+def _local_totals(leaves: Sequence[Leaf]) -> list[jax.Array]:
+    return _totals(_replication(leaves), leaves)
 
 
-def _worth_joining(leaves: Sequence[Any], batched: Sequence[bool]) -> list[int]:
+def _worth_joining(leaves: Sequence[Leaf], batched: Sequence[bool]) -> list[int]:
     """The numbers of two or more leaves, or of none."""
     if jax.device_count() > 1:  # A leaf may be sharded unseen, and joining would gather it.
         return []
@@ -133,15 +149,15 @@ def _worth_joining(leaves: Sequence[Any], batched: Sequence[bool]) -> list[int]:
 
 
 @_local_totals.def_vmap
-def _batched_totals(_: int, batched: Sequence[Any], leaves: Sequence[Any]) -> Any:
+def _batched_totals(_: int, batched: Sequence[Any], leaves: Sequence[Leaf]) -> Any:
     """Under `vmap` XLA does the sums, in a launch for each leaf. So small leaves are joined."""
     chosen = _worth_joining(leaves, batched[0])
 
-    def totals(leaves: Sequence[Any]) -> list[jax.Array]:
+    def totals(leaves: Sequence[Leaf]) -> list[jax.Array]:
         parts, dtype = dict(enumerate(leaves)), dtype_of(leaves)
         small = [parts.pop(i).ravel().astype(dtype) for i in chosen]
         arrays = [*parts.values(), *([jnp.concatenate(small)] if small else [])]
-        return _totals(spread(arrays, None), arrays)
+        return _totals(_replication(arrays), arrays)
 
     axes = [0 if is_batched else None for is_batched in batched[0]]
     return jax.vmap(totals, (axes,))(leaves), [True] * 3
@@ -149,13 +165,13 @@ def _batched_totals(_: int, batched: Sequence[Any], leaves: Sequence[Any]) -> An
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _scaled_norm(
-    spread: Spread, may_join: bool, leaves: Sequence[Any]
+    where: _Replication, may_join: bool, leaves: Sequence[Leaf]
 ) -> tuple[jax.Array, jax.Array]:
-    join = may_join and not spread.axes and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
-    plain, shrunk, grown = _local_totals(list(leaves)) if join else _totals(spread, leaves)
+    join = may_join and not where.axes and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
+    plain, shrunk, grown = _local_totals(list(leaves)) if join else _totals(where, leaves)
     limits = _RANGES[dtype_of(leaves)]
 
-    def pick(if_huge: Any, if_tiny: Any, otherwise: Any) -> jax.Array:
+    def pick(if_huge: Operand, if_tiny: Operand, otherwise: Operand) -> jax.Array:
         finite = jnp.where(plain < limits.tiny, if_tiny, otherwise)
         return jnp.where(jnp.isinf(plain), if_huge, finite)
 
@@ -164,29 +180,29 @@ def _scaled_norm(
 
 
 @_scaled_norm.defjvp
-def _scaled_norm_jvp(spread: Spread, _: bool, primals: Any, tangents: Any) -> Any:
+def _scaled_norm_jvp(where: _Replication, _: bool, primals: PyTree, tangents: PyTree) -> Any:
     """Through the unit vector, since the derivatives of the three sums leave the range."""
     # A `scan` drops this rule before a second derivative, which `custom_vmap` cannot take.
-    shift, norm = _scaled_norm(spread, False, *primals)
+    shift, norm = _scaled_norm(where, False, *primals)
     inverse, zero = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
 
-    def along(leaf: Any, tangent: Any) -> jax.Array:
+    def along(leaf: Leaf, tangent: Leaf) -> jax.Array:
         if not precision.is_inexact(leaf):
             return zero
         unit = scaled(leaf, (shift, inverse))
         return jnp.sum(jnp.conj(unit) * lax.convert_element_type(tangent, unit.dtype)).real
 
-    total = spread.total(list(map(along, *primals, *tangents)), zero)
+    total = where.total(list(map(along, *primals, *tangents)), zero)
     return (shift, norm), (jnp.zeros_like(shift), total * shift)
 
 
-def scaled(leaf: Any, factors: Sequence[jax.Array]) -> jax.Array:
+def scaled(leaf: Leaf, factors: Sequence[jax.Array]) -> jax.Array:
     """Applies the factors in turn, since their product can be out of range."""
     wide = precision.arithmetic_dtype(precision.dtype_of(leaf), *(f.dtype for f in factors))
     return functools.reduce(lax.mul, [lax.convert_element_type(x, wide) for x in (leaf, *factors)])
 
 
-def numeric_leaves(tree: Any, name: str) -> list[Any]:
+def numeric_leaves(tree: PyTree, name: str) -> list[Any]:
     leaves = {path: x for path, x in _trees.by_path(tree).items() if not _trees.is_float0(x)}
     for path, leaf in leaves.items():
         if not _trees.is_numeric(leaf):
@@ -194,12 +210,6 @@ def numeric_leaves(tree: Any, name: str) -> list[Any]:
     return list(leaves.values())
 
 
-def gradient_leaves(grads: Any) -> list[Any]:
+def gradient_leaves(grads: Updates) -> list[Any]:
     """The leaves that count in the norm of a clip or a guard."""
     return [x for x in numeric_leaves(grads, "grads") if precision.is_inexact(x)]
-
-
-def global_norm(tree: Any, measure: Measure) -> jax.Array:
-    """`measure` is `scaled_norm`, or a faster function with its results."""
-    shift, norm = measure(numeric_leaves(tree, "updates"))
-    return norm / lax.stop_gradient(shift)

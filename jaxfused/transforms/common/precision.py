@@ -12,17 +12,19 @@ from jax import lax
 from jax.tree_util import KeyPath, keystr
 
 from jaxfused import _trees
+from jaxfused._types import Leaf, Params, PyTree, State, Transformation, Updates
+from jaxfused.internals import types
 
 
-def dtype_of(leaf: Any) -> np.dtype:
+def dtype_of(leaf: Leaf) -> np.dtype:
     return leaf.dtype if _trees.is_float0(leaf) else jax.typeof(leaf).dtype
 
 
-def is_inexact(leaf: Any) -> bool:
+def is_inexact(leaf: Leaf) -> bool:
     return _trees.is_numeric(leaf) and jnp.issubdtype(dtype_of(leaf), jnp.inexact)
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: Leaf) -> bool:
     return _trees.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
@@ -38,15 +40,14 @@ def lacks_range(dtype: np.dtype) -> bool:
 
 
 def init_moment(
-    params: Any, dtype: np.dtype | None = None, fill: Any = 0, *, wide: bool = False
+    params: Params, dtype: np.dtype | None = None, fill: Any = 0, *, wide: bool = False
 ) -> Any:
     """Arrays in `dtype`, by default each parameter's own, or float32 where that lacks the range.
 
-    `wide` makes bfloat16 float32 too. A slow average with no step count needs that: nothing changes
-    from step to step that could round it without bias.
+    `wide` makes bfloat16 float32 too.
     """
 
-    def full(param: Any) -> jax.Array:
+    def full(param: Leaf) -> jax.Array:
         own = dtype_of(param)
         if is_key(param):
             return jnp.zeros_like(param)
@@ -58,63 +59,28 @@ def init_moment(
     return jax.tree.map(full, params)
 
 
-@jax.custom_jvp
-def _round_unbiased(x: jax.Array, step: jax.Array) -> jax.Array:
-    """float32 to bfloat16, up or down at random, so that the mean is `x`.
-
-    The noise is a hash of the value's bits and the step, which needs no key and no position.
-    """
-    bits = lax.bitcast_convert_type(x, jnp.uint32)
-    noise = (bits ^ (step.astype(jnp.uint32) * np.uint32(0x9E3779B9))) * np.uint32(0x85EBCA6B)
-    noise = (noise ^ (noise >> np.uint32(15))) * np.uint32(0xC2B2AE35)
-    rounded = (bits + (noise >> np.uint32(16))) & np.uint32(0xFFFF0000)
-    finite = lax.select(lax.is_finite(x), lax.bitcast_convert_type(rounded, jnp.float32), x)
-    return finite.astype(jnp.bfloat16)
-
-
-_round_unbiased.defjvps(lambda tangent, *_: tangent.astype(jnp.bfloat16), None)
-
-
-def store_average(
-    new: jax.Array, old: jax.Array, step: jax.Array | None, *, slow: bool
-) -> jax.Array:
-    """A moving average in the type of its old value.
-
-    A slow one moves by less than half of bfloat16's last place a step, so rounding it to nearest
-    would hold it still. Without a `step` the noise can repeat, and then holds it still too; so it
-    is used only where the nearest value is the old one.
-    """
-    nearest = typed_like(new, old)
-    if not slow or old.dtype != jnp.bfloat16:
-        return nearest
-    drawn = _round_unbiased(new.astype(jnp.float32), jnp.int32(1) if step is None else step)
-    return typed_like(lax.select(nearest == old, drawn, nearest) if step is None else drawn, old)
-
-
-def typed_like(new: Any, old: Any) -> jax.Array:
+def typed_like(new: Leaf, old: Leaf) -> jax.Array:
     """`new` with the dtype and the weak type of `old`."""
     if jax.typeof(old).weak_type:
-        return lax.convert_element_type_p.bind(
-            new, new_dtype=dtype_of(old), weak_type=True, sharding=None
-        )
+        return types.weakly_typed(new, dtype_of(old))
     return lax.convert_element_type(new, dtype_of(old))
 
 
-def no_change(like: Any) -> jax.Array:
+def no_change(like: Leaf) -> jax.Array:
     """An update that keeps a leaf's bits. Adding 0.0 would turn -0.0 into 0.0."""
     return jnp.full_like(like, complex(-0.0, -0.0) if jnp.iscomplexobj(like) else -0.0)
 
 
-def check_real(path: KeyPath, grad: Any, like_param: Any) -> None:
+def check_real(path: KeyPath, grad: Leaf, like_param: Leaf) -> None:
     if jnp.iscomplexobj(grad) and not jnp.iscomplexobj(like_param):
         raise TypeError(f"`grads{keystr(path)}` is complex, but its parameter is real.")
 
 
-def as_floats(grads: Any, params: Any) -> Any:
+def as_floats(grads: Updates, params: Params) -> Any:
     """The gradients, with those of floating-point parameters as floats."""
     leaves = _trees.by_path(params)
 
-    def convert(path: KeyPath, grad: Any) -> Any:
+    def convert(path: KeyPath, grad: Leaf) -> Any:
         if is_inexact(grad) or not (_trees.is_numeric(grad) and is_inexact(leaves.get(path))):
             return grad
         return lax.convert_element_type(grad, arithmetic_dtype(dtype_of(leaves[path])))
@@ -122,7 +88,7 @@ def as_floats(grads: Any, params: Any) -> Any:
     return jax.tree.map_with_path(convert, grads)
 
 
-def _check_moments(moments: Any, grads: Any, params: Any) -> None:
+def _check_moments(moments: PyTree, grads: Updates, params: Params) -> None:
     """Raises if a floating-point parameter has the moments of an integer, which never move."""
     leaves, given = _trees.by_path(params), _trees.by_path(grads)
     for path, moment in _trees.by_path(moments).items():
@@ -134,11 +100,11 @@ def _check_moments(moments: Any, grads: Any, params: Any) -> None:
             )
 
 
-def rounded_to(updates: Any, params: Any) -> Any:
+def rounded_to(updates: Updates, params: Params) -> Any:
     """The updates in their parameters' dtypes, which float32 gradients may have widened."""
     leaves = _trees.by_path(params)
 
-    def narrow(path: KeyPath, update: Any) -> Any:
+    def narrow(path: KeyPath, update: Leaf) -> Any:
         param = leaves.get(path)
         inexact = is_inexact(update) and is_inexact(param)
         if inexact and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
@@ -148,17 +114,17 @@ def rounded_to(updates: Any, params: Any) -> Any:
     return jax.tree.map_with_path(narrow, updates)
 
 
-def widened(
-    tx: optax.GradientTransformation, stand_in: Callable[[Any, Any], Any]
-) -> optax.GradientTransformationExtraArgs:
+def widened(tx: Any, like_params: Callable[[Updates, State], Params]) -> Transformation:
     """Gives `tx` parameters of at least float32, and rounds its updates to the parameters' dtypes.
 
     Integer and boolean leaves, and leaves with `float0` gradients, get updates of zero.
-    `stand_in(grads, state)` gives the updates' dtypes in a call without parameters.
+    `like_params(grads, state)` gives the updates' dtypes in a call without parameters.
     """
     inner = optax.with_extra_args_support(tx)
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
         if params is not None:
             _trees.check_paths(updates, params, "params")
             _trees.check_shapes(updates, params, "params")
@@ -167,15 +133,14 @@ def widened(
             updates = jax.tree.map_with_path(lambda path, g: None if path in keys else g, updates)
         grads, wide_params = _trees.by_path(updates), params
 
-        def widen(path: KeyPath, param: Any) -> Any:
+        def widen(path: KeyPath, param: Leaf) -> Any:
             if path not in grads:
                 return param
             if not _trees.is_numeric(param):
                 raise TypeError(f"`params{keystr(path)}` must be an array, but is {param!r}.")
             check_real(path, grads[path], param)
-            return jnp.asarray(param).astype(
-                arithmetic_dtype(dtype_of(param), dtype_of(grads[path]))
-            )
+            dtype = arithmetic_dtype(dtype_of(param), dtype_of(grads[path]))
+            return jnp.asarray(param).astype(dtype)
 
         for path, grad in grads.items():
             if not (_trees.is_numeric(grad) or _trees.is_float0(grad)):
@@ -184,8 +149,8 @@ def widened(
             wide_params = jax.tree.map_with_path(widen, params)
         wide_updates, new_state = inner.update(updates, state, wide_params, **extra_args)
         if params is not None:
-            _check_moments(stand_in(updates, state), updates, params)
-        targets = _trees.by_path(stand_in(updates, state) if params is None else params)
+            _check_moments(like_params(updates, state), updates, params)
+        targets = _trees.by_path(like_params(updates, state) if params is None else params)
 
         def narrow(path: KeyPath, wide: jax.Array) -> jax.Array:
             target = targets[path]
@@ -195,4 +160,4 @@ def widened(
 
         return jax.tree.map_with_path(narrow, wide_updates), new_state
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return Transformation(inner.init, update)

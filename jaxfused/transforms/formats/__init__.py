@@ -1,4 +1,7 @@
-"""What the wrappers that store in fewer bits share: their states, their order and float32 views."""
+"""Storage formats: wrappers that keep parameters or moments in fewer bits.
+
+Here is what they share. Pickled states name this module, so the state classes must stay in it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,26 +12,27 @@ import jax.numpy as jnp
 import optax
 from jax.tree_util import GetAttrKey
 
-from jaxfused import _trees
+from jaxfused import _trees, fusion
+from jaxfused._types import Leaf, Params, PyTree, State, Transformation
 from jaxfused.transforms.common import labels, precision
 
 
 class MasterWeightsState(NamedTuple):
     noise_step: jax.Array
     remainders: Any  # Like the parameters: low bits, a float32 copy, or None.
-    inner_state: Any
+    inner_state: State
 
 
 class StochasticRoundingState(NamedTuple):
     noise_step: jax.Array
     rounded: Any  # Like the parameters: an empty node for each that is rounded, else None.
-    inner_state: Any
+    inner_state: State
 
 
 class CompactState(NamedTuple):
     noise_step: jax.Array
     scales: tuple[Any, ...]  # For each moment in `inner_state`, a tree like it.
-    inner_state: Any
+    inner_state: State
 
 
 NAMES: dict[type, str] = {
@@ -69,7 +73,7 @@ def __getattr__(qualified: str) -> type:
     raise AttributeError(f"module {__name__!r} has no attribute {qualified!r}")
 
 
-def named(state: Any, name: str) -> Any:
+def named(state: State, name: str) -> Any:
     """The state, with the name of its format in the path of its `noise_step`.
 
     Orbax casts what it restores to the template's dtypes, and compares only paths and shapes.
@@ -78,12 +82,12 @@ def named(state: Any, name: str) -> Any:
     return _named_class(base_of(state), name)(*state)
 
 
-def base_of(state: Any) -> type:
+def base_of(state: State) -> type:
     """The state's class without the name of a format, as in format 1 of saved states."""
     return next(base for base in NAMES if isinstance(state, base))
 
 
-def check_format(state: Any, found: str, *also: str) -> None:
+def check_format(state: State, found: str, *also: str) -> None:
     """Raises if a state's arrays are in another format than it names. They may fit several."""
     if (name := getattr(state, "format", found)) not in (found, *also):
         raise ValueError(
@@ -97,13 +101,13 @@ def instance_of(*classes: type) -> Callable[[Any], bool]:
     return lambda node: isinstance(node, classes)
 
 
-def find(state: Any, *classes: type) -> list[Any]:
+def find(state: State, *classes: type) -> list[Any]:
     """The outermost states of these classes."""
     wanted = instance_of(*classes)
     return list(filter(wanted, jax.tree.leaves(state, is_leaf=wanted)))
 
 
-def inner_state(outer: type, inner: optax.GradientTransformation, params: Any) -> Any:
+def inner_state(outer: type, inner: optax.GradientTransformation, params: Params) -> Any:
     """The first state of a format's inner transformation, which sees float32."""
     state = inner.init(in_float32(params))
     _check_order(outer, state)
@@ -111,7 +115,7 @@ def inner_state(outer: type, inner: optax.GradientTransformation, params: Any) -
     return state
 
 
-def _check_order(outer: type, inner_state: Any) -> None:
+def _check_order(outer: type, inner_state: State) -> None:
     """Only `compact` may stand inside another format, and only inside a format of the weights."""
     refused = OF_WEIGHTS if outer in OF_WEIGHTS else tuple(NAMES)
     for state in find(inner_state, *refused):
@@ -122,22 +126,25 @@ def _check_order(outer: type, inner_state: Any) -> None:
         )
 
 
-def check_state(state: Any, expected: type) -> None:
-    if not isinstance(state, expected):
-        raise TypeError(
-            f"`state` must come from the `init` of `{NAMES[expected]}`, but is a "
-            f"{type(state).__name__}. To switch in mid-run, use `jaxfused.to_compact`."
-        )
+def check_state(state: State, expected: type) -> None:
+    cure = "To switch in mid-run, use `jaxfused.to_compact`."
+    _trees.check_state(state, isinstance(state, expected), f"`{NAMES[expected]}`", cure)
+
+
+def fused(tx: Transformation, implementation: fusion.Implementation) -> Transformation:
+    """`fuse`, with an `init` under `jit`, so that the float32 state never reaches memory."""
+    init, update = fusion.fuse(tx, implementation=implementation)
+    return Transformation(fusion.as_one_program(init), update)
 
 
 def first_step() -> jax.Array:
     return jnp.zeros([], jnp.uint32)
 
 
-def is_narrow(leaf: Any) -> bool:
+def is_narrow(leaf: Leaf) -> bool:
     """Whether a leaf is a float of fewer than 32 bits."""
     return _trees.is_array(leaf) and precision.is_inexact(leaf) and leaf.dtype.itemsize < 4
 
 
-def in_float32(tree: Any) -> Any:
+def in_float32(tree: PyTree) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32) if is_narrow(x) else x, tree)

@@ -14,10 +14,12 @@ from jax import lax
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from jaxfused import _trees
+from jaxfused import _trees, fusion
+from jaxfused._types import Leaf, Params, PyTree, State, Transformation, Updates
 from jaxfused.transforms import formats
 from jaxfused.transforms.common import noise, precision
 from jaxfused.transforms.formats import CompactState, minifloats
+from jaxfused.transforms.formats.minifloats import GROUP_SIZES
 
 # Each class's moments, and whether they can be negative. Saved states depend on this table.
 # AMSGrad would take the maximum of the noise, and centered RMSProp subtracts two moments.
@@ -35,20 +37,23 @@ _MOMENTS: dict[str, dict[str, bool]] = {
 _FEWEST_ELEMENTS = 4096  # Smaller leaves, such as biases, save little and stay float32.
 _SEED = 0xA5A5_0002
 
+_Layout = tuple[np.dtype, int | None]  # A stored moment's dtype, and the size of its groups.
+_Dither = tuple[noise.Key, np.uint32]  # With the leaf's salt.
 
-def _is_known(node: Any) -> bool:
+
+def _is_known(node: PyTree) -> bool:
     """By name, since optax does not export all of these classes."""
     return type(node).__name__ in _MOMENTS and type(node).__module__.startswith("optax.")
 
 
 class _Moment(NamedTuple):
-    tree: Any
+    tree: PyTree
     signed: bool
     field: str
     owner: int  # The same for the moments of one link.
 
 
-def _moments(state: Any) -> list[_Moment]:
+def _moments(state: State) -> list[_Moment]:
     return [
         _Moment(getattr(node, field), signed, field, owner)
         for owner, node in enumerate(filter(_is_known, jax.tree.leaves(state, is_leaf=_is_known)))
@@ -56,10 +61,10 @@ def _moments(state: Any) -> list[_Moment]:
     ]
 
 
-def _with_moments(state: Any, moments: Iterable[Any]) -> Any:
+def _with_moments(state: State, moments: Iterable[Any]) -> Any:
     rest = iter(moments)
 
-    def replace(node: Any) -> Any:
+    def replace(node: PyTree) -> Any:
         if not _is_known(node):
             return node
         return node._replace(**{field: next(rest) for field in _MOMENTS[type(node).__name__]})
@@ -84,7 +89,12 @@ def _limit(squares: jax.Array, old_scales: jax.Array) -> _Limit:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _encode(
-    x: jax.Array, dtype: np.dtype, group: int | None, is_trace: bool, dither: Any, limit: Any
+    x: jax.Array,
+    dtype: np.dtype,
+    group: int | None,
+    is_trace: bool,
+    dither: _Dither | None,
+    limit: _Limit | None,
 ) -> tuple[Any, Any]:
     """A moment as it is stored, and its scales. Without `dither` it is rounded to nearest."""
     if group is None and dtype != jnp.bfloat16:
@@ -93,9 +103,9 @@ def _encode(
     if dither is None:
         # The barrier keeps XLA from encoding a first state as it compiles, which takes minutes.
         x = noise.from_bits(noise.bits_of(x) | lax.optimization_barrier(np.uint32(0)))
-    drawn = noise.NEAREST if dither is None else noise.draw(x, *dither)
+    drawn = noise.NEAREST if dither is None else noise.by_position(x, *dither)
     if group is None:
-        return noise.to_bfloat16(x, noise.shifted(noise.bits_of(x), drawn, 16)).astype(dtype), None
+        return noise.rounded(x, drawn).astype(dtype), None
     scales = minifloats.scales_for(x, group, signed=signed)
     if limit is not None:
         scales = minifloats.scales_beside(scales, *limit) if signed else jnp.minimum(*limit)
@@ -107,12 +117,15 @@ _decode = jax.jit(minifloats.decode)
 
 
 def _encoded(
-    moment: _Moment, layouts: Any, key: noise.Key | None, limits: Mapping[KeyPath, _Limit]
+    moment: _Moment,
+    layouts: Mapping[KeyPath, _Layout],
+    key: noise.Key | None,
+    limits: Mapping[KeyPath, _Limit],
 ) -> tuple[Any, Any]:
-    """`layouts` gives a dtype and a group by path. Other leaves stay as they are."""
+    """A moment's stored tree and its scales. Leaves without a layout stay as they are."""
     scales, salts = dict[KeyPath, Any](), noise.salts(moment.tree)
 
-    def encode(path: KeyPath, x: Any) -> Any:
+    def encode(path: KeyPath, x: Leaf) -> Any:
         if path in layouts:
             how = *layouts[path], moment.field == "trace", key and (key, salts[path])
             x, scales[path] = _encode(x, *how, limits.get(path))
@@ -122,25 +135,24 @@ def _encoded(
     return stored, jax.tree.map_with_path(lambda path, _: scales.get(path), moment.tree)
 
 
-def _takes_codes(x: Any, largest: int) -> bool:
-    return x.size >= _FEWEST_ELEMENTS and minifloats.group_of(x.shape, largest) is not None
-
-
-def _first_layouts(tree: Any, signed: bool, largest: int | None) -> dict[KeyPath, tuple[Any, Any]]:
+def _first_layout(x: jax.Array, signed: bool, largest: int | None) -> _Layout:
     """`largest` is the size of a full group, or None for bfloat16."""
-
-    def layout(x: Any) -> tuple[np.dtype, int | None]:
-        if largest and x.size < _FEWEST_ELEMENTS:
-            return np.dtype(np.float32), None
-        if largest and (group := minifloats.group_of(x.shape, largest)):
-            return np.dtype(np.int8 if signed else np.uint8), group
-        return np.dtype(jnp.bfloat16), None
-
-    leaves = _trees.by_path(formats.in_float32(tree)).items()
-    return {path: layout(x) for path, x in leaves if _trees.is_array(x) and x.dtype == jnp.float32}
+    if largest and x.size < _FEWEST_ELEMENTS:
+        return np.dtype(np.float32), None
+    if largest and (group := minifloats.group_of(x.shape, largest)):
+        return np.dtype(np.int8 if signed else np.uint8), group
+    return np.dtype(jnp.bfloat16), None
 
 
-def _layouts(stored: Any, scales: Any) -> dict[KeyPath, tuple[Any, Any]]:
+def _first_layouts(moment: _Moment, largest: int | None) -> dict[KeyPath, _Layout]:
+    return {
+        path: _first_layout(x, moment.signed, largest)
+        for path, x in _trees.by_path(formats.in_float32(moment.tree)).items()
+        if _trees.is_array(x) and x.dtype == jnp.float32
+    }
+
+
+def _layouts(stored: PyTree, scales: PyTree) -> dict[KeyPath, _Layout]:
     """Read from the state, since inside `shard_map` a leaf is smaller than `init` saw it."""
     leaves = _trees.by_path(stored)
     groups = {p: leaves[p].shape[-1] // x.shape[-1] for p, x in _trees.by_path(scales).items()}
@@ -151,7 +163,7 @@ def _layouts(stored: Any, scales: Any) -> dict[KeyPath, tuple[Any, Any]]:
     }
 
 
-def _packed(full: Any, encoded: list[tuple[Any, Any]], noise_step: jax.Array) -> CompactState:
+def _packed(full: State, encoded: list[tuple[Any, Any]], noise_step: jax.Array) -> CompactState:
     stored, scales = zip(*encoded, strict=True)
     return CompactState(noise_step, scales, _with_moments(full, stored))
 
@@ -169,11 +181,9 @@ def _stored(state: CompactState) -> list[tuple[Any, Any]]:
         for path, x in _trees.by_path(stored).items():
             if path in scaled:
                 group = x.shape[-1] // scaled[path].shape[-1]
-                sizes = (
-                    n for n in minifloats.GROUP_SIZES if minifloats.group_of(x.shape, n) == group
-                )
+                sizes = (n for n in GROUP_SIZES if minifloats.group_of(x.shape, n) == group)
                 formats.check_format(state, _name(group), *map(_name, sizes))
-            elif getattr(x, "dtype", None) == jnp.bfloat16 and _takes_codes(x, 4):
+            elif getattr(x, "dtype", None) == jnp.bfloat16 and _first_layout(x, True, 4)[1]:
                 formats.check_format(state, _name(None))
     return pairs
 
@@ -181,7 +191,7 @@ def _stored(state: CompactState) -> list[tuple[Any, Any]]:
 def unpack(state: CompactState) -> Any:
     """The inner state, with float32 moments."""
 
-    def decoded(stored: Any, scales: Any) -> Any:
+    def decoded(stored: PyTree, scales: PyTree) -> Any:
         by_path = _trees.by_path(scales)
         return jax.tree.map_with_path(
             lambda path, x: _decode(x, by_path[path]) if path in by_path else x,
@@ -191,7 +201,7 @@ def unpack(state: CompactState) -> Any:
     return _with_moments(state.inner_state, (decoded(*pair) for pair in _stored(state)))
 
 
-def pack(full: Any, like: CompactState, noise_step: jax.Array, *, is_step: bool) -> CompactState:
+def pack(full: State, like: CompactState, noise_step: jax.Array, *, is_step: bool) -> CompactState:
     """An inner state in the layout of `like`.
 
     If it is one step on from `like`, it is rounded without bias and spikes are cut.
@@ -208,35 +218,64 @@ def pack(full: Any, like: CompactState, noise_step: jax.Array, *, is_step: bool)
     return type(like)(*_packed(full, encoded, noise_step))
 
 
-def _largest_group(moments: Any, group_size: Any) -> int | None:
+def _largest_group(moments: DTypeLike, group_size: int) -> int | None:
     name = moments if isinstance(moments, str) else getattr(moments, "__name__", str(moments))
     if name not in ("int8", "bfloat16"):
         raise ValueError(f"`moments` must be 'int8' or 'bfloat16', but is {moments!r}.")
-    if not isinstance(group_size, numbers.Integral) or group_size not in minifloats.GROUP_SIZES:
+    if not isinstance(group_size, numbers.Integral) or group_size not in GROUP_SIZES:
         raise ValueError(f"`group_size` must be 32, 16, 8 or 4, but is {group_size!r}.")
     return int(group_size) if name == "int8" else None
 
 
 def compact(
-    inner: optax.GradientTransformationExtraArgs, moments: DTypeLike, group_size: int
-) -> optax.GradientTransformationExtraArgs:
-    largest = _largest_group(moments, group_size)
+    inner: optax.GradientTransformation,
+    *,
+    moments: DTypeLike = "int8",
+    group_size: int = 32,
+    implementation: fusion.Implementation = None,
+) -> Transformation:
+    """Stores the moments of `inner` in 8 bits, or in "bfloat16", rounded without bias.
 
-    def init(params: Any) -> CompactState:
+    An 8-bit code is a small float, and neighbours along the last axis share a scale. Leaves of
+    fewer than 4,096 elements stay float32, and those whose last axis is no multiple of 4 take
+    bfloat16. `inner` sees float32, and its updates are rounded to the parameters' dtypes, so
+    `master_weights` or `stochastic_rounding` goes outside.
+
+    Args:
+        inner: An optimizer, ours or optax's, with the state of Adam or a variant, Adan, AdaBelief,
+            Lion, RMSProp, Adagrad, momentum or Muon. `init` raises if it finds none.
+        moments: "int8" or "bfloat16".
+        group_size: The most elements that share a scale: 32, 16, 8 or 4. If the last axis is
+            sharded, choose one that divides a shard's length.
+        implementation: None, "pallas" or "xla". See `fuse_fn`.
+
+    References:
+        For a scale shared by a block: Dettmers et al., 2022, "8-bit Optimizers via Block-wise
+            Quantization". https://arxiv.org/abs/2110.02861
+
+    >>> state = jaxfused.compact(jaxfused.adamw(1e-3)).init(jnp.ones((64, 64)))
+    >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1024  # float32 moments take 32
+    8
+    """
+    inner, largest = fusion.checked(inner, "inner"), _largest_group(moments, group_size)
+
+    def init(params: Params) -> CompactState:
         full = formats.inner_state(CompactState, inner, params)
         if not (found := _moments(full)):
             raise ValueError(
                 "`compact` finds no moments in the state of `inner`. It knows those of "
                 f"{', '.join(_MOMENTS)}."
             )
-        encoded = [_encoded(x, _first_layouts(x.tree, x.signed, largest), None, {}) for x in found]
+        encoded = [_encoded(x, _first_layouts(x, largest), None, {}) for x in found]
         return formats.named(_packed(full, encoded, formats.first_step()), _name(largest))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
         formats.check_state(state, CompactState)
         grads, weights = formats.in_float32((updates, params))
         wide, full = inner.update(grads, unpack(state), weights, **extra_args)
         rounded = precision.rounded_to(wide, updates if params is None else params)
         return rounded, pack(full, state, state.noise_step + 1, is_step=True)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return formats.fused(Transformation(init, update), implementation)

@@ -9,7 +9,8 @@ import numpy as np
 import optax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
-from jaxfused import _trees
+from jaxfused import _trees, fusion
+from jaxfused._types import Leaf, Params, PyTree, State
 from jaxfused.transforms import formats
 from jaxfused.transforms.common import noise, precision
 from jaxfused.transforms.formats import (
@@ -23,8 +24,8 @@ from jaxfused.transforms.formats import (
 _is_format = formats.instance_of(*formats.NAMES)
 
 
-def _full(state: Any) -> Any:
-    def unwrap(node: Any) -> Any:
+def _full(state: State) -> Any:
+    def unwrap(node: PyTree) -> Any:
         if isinstance(node, CompactState):
             return compact.unpack(node)
         return _full(node.inner_state) if _is_format(node) else node
@@ -32,12 +33,27 @@ def _full(state: Any) -> Any:
     return jax.tree.map(unwrap, state, is_leaf=_is_format)
 
 
-def _remainders(state: Any) -> dict[KeyPath, Any]:
+def _remainders(state: State) -> dict[KeyPath, Any]:
     masters = formats.find(state, MasterWeightsState)
     return {path: x for node in masters for path, x in weights.remainders_of(node).items()}
 
 
-def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
+def from_compact(params: Params, state: State) -> tuple[Any, Any]:
+    """The float32 parameters and the full state, as `(params, state)`. It undoes `to_compact`.
+
+    Nothing is rounded: these are the values that the inner transformation would see next. The
+    parameters are new arrays, so they outlive a step that donates `params`. Arrays of `state` that
+    need no conversion are shared.
+
+    Args:
+        params: The parameters as they are stored.
+        state: Their state, which holds `master_weights`, `stochastic_rounding` or `compact`.
+
+    >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(1, "bfloat16")
+    >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
+    >>> print(params, jaxfused.from_compact(params, state)[0])
+    [1] [0.99902344]
+    """
     if not formats.find(state, *formats.NAMES):
         raise ValueError(
             "`state` holds no state of `master_weights`, `stochastic_rounding` or `compact`. "
@@ -49,18 +65,20 @@ def from_compact(params: Any, state: Any) -> tuple[Any, Any]:
             f"`state` has a master weight for `params{keystr(path)}`, which is missing."
         )
 
-    def own(new: Any, old: Any) -> Any:
+    def own(new: Leaf, old: Leaf) -> Any:
         return jnp.copy(new) if new is old and isinstance(new, jax.Array) else new
 
     return jax.tree.map(own, weights.weights_of(params, remainders), params), _full(state)
 
 
-def _first_state(tx: optax.GradientTransformation, params: Any, dtypes: dict[KeyPath, Any]) -> Any:
+def _first_state(
+    tx: optax.GradientTransformation, params: Params, dtypes: dict[KeyPath, Any]
+) -> Any:
     """The types of `tx`'s state for the parameters in these dtypes."""
     arrays, skeleton = _trees.split(params)
 
     def init(arrays: list[Any]) -> Any:
-        def cast(path: KeyPath, x: Any) -> Any:
+        def cast(path: KeyPath, x: Leaf) -> Any:
             return x.astype(dtypes[path]) if path in dtypes else x
 
         return tx.init(jax.tree.map_with_path(cast, skeleton.fill(arrays)))
@@ -68,7 +86,9 @@ def _first_state(tx: optax.GradientTransformation, params: Any, dtypes: dict[Key
     return jax.eval_shape(init, arrays)
 
 
-def _dtypes(tx: optax.GradientTransformation, params: Any, dtype: Any) -> dict[KeyPath, np.dtype]:
+def _dtypes(
+    tx: optax.GradientTransformation, params: Params, dtype: PyTree
+) -> dict[KeyPath, np.dtype]:
     """The dtype in which each float32 parameter will be stored."""
     leaves = _trees.by_path(params).items()
     paths = [path for path, x in leaves if _trees.is_array(x) and x.dtype == jnp.float32]
@@ -91,7 +111,7 @@ def _dtypes(tx: optax.GradientTransformation, params: Any, dtype: Any) -> dict[K
     return dtypes
 
 
-def _check_fits(state: Any, expected: Any) -> None:
+def _check_fits(state: State, expected: PyTree) -> None:
     got, wanted = _trees.by_path(state), _trees.by_path(expected)
     for path in (*wanted, *got):
         if path not in got or path not in wanted or np.shape(got[path]) != wanted[path].shape:
@@ -103,7 +123,7 @@ def _check_fits(state: Any, expected: Any) -> None:
             )
 
 
-def _cast(path: KeyPath, x: Any, like: Any) -> Any:
+def _cast(path: KeyPath, x: Leaf, like: Leaf) -> Any:
     if precision.dtype_of(x) == like.dtype:
         return x
     if like.dtype.itemsize < 4 and GetAttrKey("hyperparams") in path:
@@ -124,8 +144,27 @@ def _split(weight: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
 
 
 def to_compact(
-    tx: optax.GradientTransformation, params: Any, state: Any, dtype: Any
+    tx: optax.GradientTransformation, params: Params, state: State, *, dtype: PyTree = None
 ) -> tuple[Any, Any]:
+    """Converts float32 parameters and a full state for `tx`, and returns `(params, state)`.
+
+    Values are rounded to nearest.
+
+    Args:
+        tx: The transformation with the storage formats.
+        params: The float32 parameters.
+        state: That of the same optimizer without `master_weights`, `stochastic_rounding` and
+            `compact`, from optax or from jaxfused.
+        dtype: One dtype for all parameters, or a tree of them. By default those under
+            `master_weights` or `stochastic_rounding` become bfloat16.
+
+    >>> full, params = optax.adamw(1e-3), jnp.array([0.1, 0.2])
+    >>> tx = jaxfused.master_weights(jaxfused.compact(full))
+    >>> params, state = jaxfused.to_compact(tx, params, full.init(params))
+    >>> print(params, jaxfused.from_compact(params, state)[0])
+    [0.100098 0.200195] [0.1 0.2]
+    """
+    tx = fusion.checked(tx)
     dtypes = _dtypes(tx, params, dtype)
     template = _first_state(tx, params, dtypes)
     if not formats.find(template, *formats.NAMES):
@@ -135,7 +174,7 @@ def to_compact(
     leaves = _trees.by_path(params)
     pairs = {path: _split(leaves[path], x.dtype) for path, x in _remainders(template).items()}
 
-    def wrap(like: Any, full: Any) -> Any:
+    def wrap(like: State, full: State) -> Any:
         if isinstance(like, CompactState):
             return compact.pack(full, like, formats.first_step(), is_step=False)
         if isinstance(like, MasterWeightsState):
@@ -146,7 +185,7 @@ def to_compact(
             return like._replace(noise_step=formats.first_step(), inner_state=inner_state)
         return full
 
-    def narrow(path: KeyPath, x: Any) -> Any:
+    def narrow(path: KeyPath, x: Leaf) -> Any:
         if path in pairs:
             return pairs[path][0]
         return jnp.asarray(x).astype(dtypes[path]) if path in dtypes else x
@@ -157,22 +196,33 @@ def to_compact(
     return jax.tree.map_with_path(narrow, params), wrapped
 
 
-def _in_format_1(tree: Any) -> Any:
-    def unnamed(node: Any) -> Any:
+def _in_format_1(tree: PyTree) -> Any:
+    def unnamed(node: PyTree) -> Any:
         return formats.base_of(node)(*map(_in_format_1, node)) if _is_format(node) else node
 
     return jax.tree.map(unnamed, tree, is_leaf=_is_format)
 
 
-def upgrade(restore: Callable[[Any], Any], like: Any) -> Any:
-    """Format 2 has the leaves of format 1, but other paths, and float32 for some bfloat16 ones."""
+def upgrade(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTree:
+    """Opens a checkpoint in format 1, and returns it with the structure and the dtypes of `like`.
+
+    Format 2 has the same leaves, but other paths, and float32 for some that were bfloat16.
+
+    Args:
+        restore: Takes a template, and returns the checkpoint in it.
+        like: Any tree that holds a state from `init`, of the optimizer that saved the checkpoint.
+            Format 1 does not record `bits` or `moments`, so they must be the same.
+
+    >>> like = jaxfused.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
+    >>> saved = optax.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
+    >>> print(jaxfused.upgrade(lambda template: saved, like)[0].sum_of_squares.dtype)
+    float32
+    """
     if not callable(restore):
         raise TypeError(f"`restore` must be a function of a template, but is {restore!r}.")
     template = _in_format_1(like)
     saved, wanted = _trees.by_path(restore(template)), _trees.by_path(template)
-    if odd := next(
-        (path for path in (*wanted, *saved) if (path in saved) != (path in wanted)), None
-    ):
+    for odd in (path for path in (*wanted, *saved) if (path in saved) != (path in wanted)):
         where = "the checkpoint" if odd in wanted else "`like`"
         raise ValueError(f"`like{keystr(odd)}` is missing from {where}: their formats differ.")
 

@@ -11,7 +11,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxfused import _intrinsics
 from jaxfused._trees import even_parts
+from jaxfused._types import PyTree
 from jaxfused.transforms.common import norms
 from jaxfused.transforms.matrix import newton_schulz
 from jaxfused.transforms.matrix.views import View
@@ -25,7 +27,7 @@ Factors = tuple[jax.Array, jax.Array]
 
 
 @jax.jit  # So that leaves of one shape are traced once.
-def normalizers(x: jax.Array, eps: Any) -> Factors:
+def normalizers(x: jax.Array, eps: jax.Array) -> Factors:
     """Two factors whose product, which may be out of range, is `1 / (norm(x) + HEADROOM * eps)`."""
     shift, norm = norms.scaled_norm([x])
     divisor = norm + jnp.asarray(eps).astype(norm.dtype) * HEADROOM * shift
@@ -59,7 +61,7 @@ def _batches(
 
 
 def _normalized(
-    leaves: Sequence[jax.Array], view: View, factors: Sequence[Factors | None], eps: Any
+    leaves: Sequence[jax.Array], view: View, factors: Sequence[Factors | None], eps: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The leaves' matrices over their norms, and what each is of the true momentum."""
     batch = jnp.concatenate([view.to_batch(x) for x in leaves])
@@ -79,14 +81,16 @@ def _batch(
     eps: jax.Array,
     traced_steps: jax.Array | None,
     *,
-    steps: Any,
+    steps: int | jax.Array,
     view: View,
     dtype: np.dtype,
     method: newton_schulz.Method,
 ) -> tuple[list[jax.Array], jax.Array]:
     """The results, and `coeffs`, which tie a batch to the last. Or XLA could start all at once."""
 
-    def run(leaves: Any, factors: Any, coeffs: Any, eps: Any, traced_steps: Any) -> Any:
+    def run(
+        leaves: PyTree, factors: PyTree, coeffs: PyTree, eps: jax.Array, traced_steps: PyTree
+    ) -> Any:
         leaves, coeffs = _barrier((leaves, coeffs))
         x, inverse = _normalized(leaves, view, factors, eps)
         count = steps if traced_steps is None else traced_steps
@@ -110,18 +114,18 @@ def orthogonalize(
     coeffs: jax.Array,
     eps: jax.Array,
     *,
-    steps: Any,
+    steps: int | jax.Array,
     views: Sequence[View],
     dtypes: Sequence[np.dtype],
     method: newton_schulz.Method,
-    apart: Callable[[Callable[..., Any]], Callable[..., Any]],
 ) -> list[jax.Array]:
     """Each leaf's result. `factors` are its `normalizers`, or None for a stack."""
     results: dict[int, jax.Array] = {}
 
     @functools.cache  # So that equal batches are traced once.
     def function(view: View, dtype: np.dtype) -> Callable[..., Any]:
-        return apart(functools.partial(_batch, steps=steps, view=view, dtype=dtype, method=method))
+        run = functools.partial(_batch, steps=steps, view=view, dtype=dtype, method=method)
+        return _intrinsics.opaque(run)
 
     # In the order of the tree, in which XLA will ask for the results.
     for numbers in sorted(_batches(leaves, views, dtypes)):

@@ -10,6 +10,8 @@ import jax
 from jax.tree_util import KeyPath, keystr
 from optax.contrib import MuonDimensionNumbers
 
+from jaxfused._types import PyTree
+
 Shapes = Mapping[KeyPath, tuple[int, ...]]
 Numbers = dict[KeyPath, MuonDimensionNumbers]
 
@@ -46,7 +48,7 @@ def _kernel_axes(names: tuple[str, ...], shapes: Mapping[Any, tuple[int, ...]]) 
     return [_Axes(0, 1)] if is_one and "conv" in layer.lower() else []
 
 
-def _flax(tree: Any, shapes: Shapes) -> Numbers:
+def _flax(tree: PyTree, shapes: Shapes) -> Numbers:
     by_name = {_names(path): shape for path, shape in shapes.items()}
     found = {}
     for path, shape in shapes.items():
@@ -64,7 +66,7 @@ def _flax(tree: Any, shapes: Shapes) -> Numbers:
     return found
 
 
-def _children(node: Any, path: KeyPath = ()) -> Iterator[tuple[Any, KeyPath]]:
+def _children(node: PyTree, path: KeyPath = ()) -> Iterator[tuple[Any, KeyPath]]:
     """The path of every node below this one, with its parent."""
     for key, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
         if key:
@@ -72,7 +74,7 @@ def _children(node: Any, path: KeyPath = ()) -> Iterator[tuple[Any, KeyPath]]:
             yield from _children(child, path + key)
 
 
-def _equinox(tree: Any, shapes: Shapes) -> Numbers:
+def _equinox(tree: PyTree, shapes: Shapes) -> Numbers:
     found = {}
     for layer, path in _children(tree):
         # Convolutions, `Linear` and the recurrent cells. Embeddings and norms have none of these.

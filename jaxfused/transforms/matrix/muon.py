@@ -1,19 +1,31 @@
 """Muon: orthogonalized momentum for matrices, beside AdamW for the other leaves."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import KeyPath, keystr
+from jax.typing import ArrayLike, DTypeLike
 from optax.contrib import MuonState
 
-from jaxfused import _trees
+from jaxfused import _trees, fusion
+from jaxfused._types import (
+    Hyperparameter,
+    Leaf,
+    Mask,
+    Params,
+    PyTree,
+    State,
+    Transformation,
+    Updates,
+)
+from jaxfused.transforms import adam
 from jaxfused.transforms.common import chains, hyperparameters, leafwise, precision
-from jaxfused.transforms.matrix import batches, newton_schulz
-from jaxfused.transforms.matrix import views as matrices
+from jaxfused.transforms.common.leafwise import Coefficients, Moment
+from jaxfused.transforms.matrix import batches, newton_schulz, views
 from jaxfused.transforms.matrix.batches import HEADROOM
 from jaxfused.transforms.matrix.newton_schulz import STANDARD
 from jaxfused.transforms.matrix.views import View
@@ -30,35 +42,29 @@ _PRESETS = {
 }
 
 
-class Means(NamedTuple):
-    """What the maths leaves to its caller, who knows how it will run."""
+class _Settings(NamedTuple):
+    """The checked arguments of the matrices' first link."""
 
-    # Wraps a function, with no change to its results, so that it stays in one piece.
-    apart: Callable[[Callable[..., Any]], Callable[..., Any]]
-    symmetric: newton_schulz.SymmetricProduct
-
-
-class Settings(NamedTuple):
-    ns_coeffs: Any
-    ns_steps: Any
-    beta: Any
-    eps: Any
-    mu_dtype: Any
+    ns_coeffs: PyTree
+    ns_steps: int | jax.Array
+    beta: ArrayLike
+    eps: ArrayLike
+    mu_dtype: np.dtype | None
     nesterov: bool
     adaptive: bool
     preconditioning: str
-    consistent_rms: Any
-    ns_dtype: Any
+    consistent_rms: ArrayLike | None
+    ns_dtype: np.dtype | None
 
 
-def _checked_steps(value: Any) -> Any:
+def _checked_steps(value: Hyperparameter) -> int | jax.Array:
     known = hyperparameters.known_value("ns_steps", value)
     if known is not None and not (known >= 1 and known.is_integer()):
         raise ValueError(f"`ns_steps` must be a whole number of at least 1, but is {value}.")
     return jnp.reshape(value, ()).astype(jnp.int32) if known is None else int(known)
 
 
-def _checked_coeffs(coeffs: Any, steps: Any) -> Any:
+def _checked_coeffs(coeffs: PyTree, steps: int | jax.Array) -> PyTree:
     if isinstance(coeffs, str):
         if coeffs not in _PRESETS:
             raise ValueError(f"`ns_coeffs` may name 'standard' or 'dion', but is {coeffs!r}.")
@@ -77,50 +83,27 @@ def _checked_coeffs(coeffs: Any, steps: Any) -> Any:
     return coeffs
 
 
-def _checked(settings: Settings) -> Settings:
-    hyperparameters.check_decay("beta", settings.beta)
-    hyperparameters.check_not_negative("eps", settings.eps)
-    if settings.consistent_rms is not None:
-        hyperparameters.check_positive("consistent_rms", settings.consistent_rms)
-    if settings.preconditioning not in newton_schulz.PRECONDITIONINGS:
-        raise ValueError(
-            f"`preconditioning` must be one of {newton_schulz.PRECONDITIONINGS}, "
-            f"but is {settings.preconditioning!r}."
-        )
-    ns_dtype = hyperparameters.storage_dtype("ns_dtype", settings.ns_dtype)
-    if ns_dtype is not None and ns_dtype.name not in ("bfloat16", "float32", "float64"):
-        raise ValueError(f"`ns_dtype` must be bfloat16, float32 or float64, but is {ns_dtype}.")
-    steps = _checked_steps(settings.ns_steps)
-    return settings._replace(
-        ns_coeffs=_checked_coeffs(settings.ns_coeffs, steps),
-        ns_steps=steps,
-        mu_dtype=hyperparameters.storage_dtype("mu_dtype", settings.mu_dtype),
-        ns_dtype=ns_dtype,
-    )
-
-
-def _direction(g: jax.Array, mu: jax.Array, c: Any) -> tuple[jax.Array, ...]:
+def _direction(g: jax.Array, mu: jax.Array, c: Coefficients) -> tuple[jax.Array, ...]:
     mu = c["beta"].average(g, mu)
     return leafwise.corrected_momentum(g, mu, c), mu
 
 
-def _momentum(settings: Settings) -> optax.GradientTransformation:
+def _momentum(settings: _Settings) -> leafwise.Link:
     """Gives the bias-corrected momentum, times the headroom."""
 
-    def init(params: Any) -> MuonState:
-        mu = precision.init_moment(params, settings.mu_dtype)
-        return MuonState(jnp.zeros([], jnp.int32), mu, jnp.array(settings.ns_coeffs))
+    def make_state(count: jax.Array, mu: PyTree) -> MuonState:
+        return MuonState(count, mu, jnp.array(settings.ns_coeffs))
 
-    def coefficients(count: jax.Array) -> dict[str, Any]:
+    def coefficients(count: jax.Array) -> Coefficients:
         c = leafwise.rates(beta=settings.beta)
         factors = leafwise.momentum_factors(c["beta"], count, settings.nesterov)
         return c | {name: HEADROOM * factor for name, factor in factors.items()}
 
-    slow = {"mu": hyperparameters.is_slow(settings.beta)}
-    return leafwise.transformation(init, _direction, coefficients, slow, counter="count")
+    moments = {"mu": Moment(hyperparameters.is_slow(settings.beta), settings.mu_dtype)}
+    return leafwise.link(make_state, moments, _direction, coefficients, counter="count")
 
 
-def _iteration_dtype(settings: Settings, direction: Any, grad: Any, mu: Any) -> np.dtype:
+def _iteration_dtype(settings: _Settings, direction: jax.Array, grad: Leaf, mu: Leaf) -> np.dtype:
     if jnp.iscomplexobj(direction):
         return direction.dtype
     if settings.ns_dtype is not None:
@@ -128,26 +111,24 @@ def _iteration_dtype(settings: Settings, direction: Any, grad: Any, mu: Any) -> 
     return mu.dtype if precision.dtype_of(grad) == mu.dtype == jnp.bfloat16 else direction.dtype
 
 
-def _method(settings: Settings, means: Means) -> newton_schulz.Method:
+def _method(settings: _Settings) -> newton_schulz.Method:
     coeffs = jax.tree.leaves(settings.ns_coeffs)
     is_standard = all(isinstance(x, float) for x in coeffs) and tuple(coeffs) == STANDARD
     rounds_to_bfloat16 = str(jax.default_matmul_precision.value).startswith("BF16")
     may_pair = is_standard and settings.preconditioning == "frobenius" and not rounds_to_bfloat16
-    return newton_schulz.Method(settings.preconditioning, may_pair, means.symmetric)
+    return newton_schulz.Method(settings.preconditioning, may_pair)
 
 
-def _shape_factor(view: View, consistent_rms: Any) -> Any:
+def _shape_factor(view: View, consistent_rms: ArrayLike | None) -> ArrayLike:
     if consistent_rms is None:
         return max(1, view.fan_out / view.fan_in) ** 0.5
     return max(view.fan_in, view.fan_out) ** 0.5 * hyperparameters.widen(consistent_rms)
 
 
-def _orthogonal_momentum(
-    settings: Settings, views: Mapping[KeyPath, View], means: Means
-) -> optax.GradientTransformation:
+def _orthogonal_momentum(settings: _Settings, matrices: Mapping[KeyPath, View]) -> leafwise.Link:
     momentum = _momentum(settings)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
         directions, state = momentum.update(updates, state, params)
         grads, mus, wide = map(_trees.by_path, (updates, state.mu, directions))
         wide = {path: x for path, x in wide.items() if x.size}
@@ -158,7 +139,7 @@ def _orthogonal_momentum(
             for (path, x), dtype in zip(wide.items(), dtypes, strict=True)
         }
         factors = [
-            None if views[path].is_stack else batches.normalizers(x, eps)
+            None if matrices[path].is_stack else batches.normalizers(x, eps)
             for path, x in wide.items()
         ]
         results = batches.orthogonalize(
@@ -167,10 +148,9 @@ def _orthogonal_momentum(
             state.ns_coeffs,
             eps,
             steps=settings.ns_steps,
-            views=[views[path] for path in wide],
+            views=[matrices[path] for path in wide],
             dtypes=dtypes,
-            method=_method(settings, means),
-            apart=means.apart,
+            method=_method(settings),
         )
         orthogonal = dict(zip(wide, results, strict=True))
 
@@ -180,15 +160,15 @@ def _orthogonal_momentum(
             x = orthogonal[path].astype(direction.dtype)
             if settings.adaptive:
                 x *= jnp.sum(jnp.conj(narrow[path].astype(x.dtype)) * x) / HEADROOM
-            factor = _shape_factor(views[path], settings.consistent_rms)
+            factor = _shape_factor(matrices[path], settings.consistent_rms)
             return jnp.asarray(factor).astype(x.dtype) * x
 
         return jax.tree.map_with_path(finish, directions), state
 
-    return optax.GradientTransformation(momentum.init, update)
+    return momentum._replace(update=update)
 
 
-def _split(tree: Any, paths: Container[KeyPath]) -> dict[str, Any]:
+def _split(tree: PyTree, paths: Container[KeyPath]) -> dict[str, Any]:
     """The tree for each optimizer, with holes as `optax.partition` leaves them."""
 
     def part(wanted: bool) -> Any:
@@ -199,49 +179,30 @@ def _split(tree: Any, paths: Container[KeyPath]) -> dict[str, Any]:
     return {"muon": part(True), "adam": part(False)}
 
 
-def muon(
-    learning_rate: Any,
-    settings: Settings,
-    weight_decay: Any,
-    mask: Any,
-    numbers: Any,
-    adamw: optax.GradientTransformationExtraArgs,
-    means: Means,
-) -> optax.GradientTransformationExtraArgs:
+def _partition(
+    numbers: PyTree, parts: Callable[[Mapping[KeyPath, View]], Mapping[str, Transformation]]
+) -> Transformation:
     """With the state of `optax.partition`, which itself refuses a gradient of None."""
-    matrices.check(numbers)
-    settings, scale = _checked(settings), chains.learning_rate(learning_rate)
-    witness = chains.Witness("mu", dtype_chosen=settings.mu_dtype is not None)
-
-    def parts(views: Mapping[KeyPath, View]) -> dict[str, optax.GradientTransformationExtraArgs]:
-        # The empty link stands where optax scales by shape.
-        first = _orthogonal_momentum(settings, views, means), optax.identity()
-        for_matrices = chains.with_decay(
-            weight_decay, mask, lambda decay, _: chains.chain(witness, *first, decay, scale)
-        )
-        return {"muon": for_matrices, "adam": adamw}
-
     parts({})  # So that a bad argument raises now.
 
-    def init(params: Any) -> optax.PartitionState:
-        views = matrices.views(numbers, params)
-        trees = _split(params, views)
+    def init(params: Params) -> optax.PartitionState:
+        matrices = views.find(numbers, params)
+        trees = _split(params, matrices)
         return optax.PartitionState(
-            {name: optax.MaskedState(tx.init(trees[name])) for name, tx in parts(views).items()}
+            {name: optax.MaskedState(tx.init(trees[name])) for name, tx in parts(matrices).items()}
         )
 
-    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        if set(getattr(state, "inner_states", ())) != {"muon", "adam"}:
-            raise TypeError(
-                f"`state` must come from this optimizer's `init`, but is a {type(state).__name__}. "
-                "The order is `update(grads, state, params)`."
-            )
+    def update(
+        updates: Updates, state: State, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, State]:
+        fits = set(getattr(state, "inner_states", ())) == {"muon", "adam"}
+        _trees.check_state(state, fits, "`muon`")
         if params is not None:
             _trees.check_paths(updates, params, "params")
-        views = matrices.views(numbers, updates if params is None else params)
-        grads, leaves = _split(updates, views), _split(params, views)
+        matrices = views.find(numbers, updates if params is None else params)
+        grads, leaves = _split(updates, matrices), _split(params, matrices)
         merged, states = {}, {}
-        for name, tx in parts(views).items():
+        for name, tx in parts(matrices).items():
             inner = state.inner_states[name].inner_state
             part, inner = tx.update(grads[name], inner, leaves[name], **extra_args)
             merged.update(_trees.by_path(part))
@@ -249,10 +210,127 @@ def muon(
         updates = jax.tree.map_with_path(lambda path, _: merged.get(path), updates)
         return updates, optax.PartitionState(states)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return Transformation(init, update)
 
 
-def _is_muon(node: Any) -> bool:
+@fusion.optimizer
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    ns_coeffs: tuple[ArrayLike, ...] | tuple[tuple[ArrayLike, ...], ...] | str = STANDARD,
+    ns_steps: ArrayLike = 5,
+    beta: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    weight_decay_mask: Mask = None,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius",
+    adam_b1: ArrayLike = 0.9,
+    adam_b2: ArrayLike = 0.999,
+    adam_eps_root: ArrayLike = 0.0,
+    adam_weight_decay: optax.ScalarOrSchedule = 0.0,
+    adam_learning_rate: optax.ScalarOrSchedule | None = None,
+    muon_weight_dimension_numbers: PyTree | Literal["flax", "equinox"] | None = None,
+    consistent_rms: ArrayLike | None = None,
+    ns_dtype: DTypeLike | None = None,
+    implementation: fusion.Implementation = None,
+) -> Transformation:
+    """Muon: `u = -learning_rate * (s * O + weight_decay * p)` for a matrix.
+
+    `O` is the momentum with its singular values taken near 1 by `ns_steps` of a Newton-Schulz
+    iteration. `s` is `sqrt(max(1, fan_out / fan_in))`, or with `consistent_rms` that number times
+    `sqrt(max(fan_in, fan_out))`. Other leaves take AdamW, and `explain` lists them. The arguments
+    are those of `optax.contrib.muon`, with two additions: `ns_dtype`, and the names of libraries
+    as dimension numbers.
+
+    Differs from optax as `scale_by_adam` does, and no square in a norm overflows or underflows.
+
+    Args:
+        learning_rate: The step size, or a schedule: a function of the step count.
+        ns_coeffs: The iteration's `(a, b, c)`, or a row of them for each step, or "standard" or
+            "dion".
+        ns_steps: The number of steps of the iteration.
+        beta: The decay rate of the momentum.
+        eps: Added to the momentum's norm, and Adam's `eps`.
+        weight_decay: For the matrices: a number or a schedule, multiplied by the learning rate.
+        weight_decay_mask: Which matrices decay, as `mask` in `adamw`.
+        mu_dtype: The dtype in which the momentum and Adam's `m` are stored.
+        nesterov: Whether the momentum and Adam's `m` look one step ahead.
+        adaptive: Whether `O` is scaled by its inner product with the momentum.
+        preconditioning: How a matrix is scaled down before the iteration.
+        adam_b1: `b1` of AdamW, for the other leaves.
+        adam_b2: Its `b2`.
+        adam_eps_root: Its `eps_root`.
+        adam_weight_decay: Its `weight_decay`.
+        adam_learning_rate: Its `learning_rate`, if that differs.
+        muon_weight_dimension_numbers: Which leaves are matrices, and along which axes. A tree of
+            `optax.contrib.MuonDimensionNumbers` and None, or a function that makes one; or "flax"
+            or "equinox" for that library's dense and convolution weights. By default all leaves
+            with two axes.
+        consistent_rms: The root mean square that each `s * O` should have, such as 0.2.
+        ns_dtype: The dtype of the iteration's products. "bfloat16" is the fastest, and lets oblong
+            matrices take float16. By default it is bfloat16 where gradient and momentum both are,
+            and otherwise at least float32.
+        implementation: None, "pallas" or "xla". See `fuse_fn`.
+
+    References:
+        Jordan et al., 2024, "Muon: An Optimizer for Hidden Layers in Neural Networks".
+            https://kellerjordan.github.io/posts/muon/
+        For `consistent_rms`: Liu et al., 2025, "Muon is Scalable for LLM Training".
+            https://arxiv.org/abs/2502.16982
+
+    >>> tx, params = jaxfused.muon(0.1), jnp.zeros((2, 2))
+    >>> params, state = jaxfused.step(tx, jnp.eye(2) * 1e30, tx.init(params), params)
+    >>> print(f"{params[0, 0]:.2f}")
+    -0.11
+    """
+    hyperparameters.check_decay(beta=beta, adam_b1=adam_b1, adam_b2=adam_b2)
+    hyperparameters.check_not_negative(eps=eps, adam_eps_root=adam_eps_root)
+    hyperparameters.check_finite_or_schedule(adam_weight_decay=adam_weight_decay)
+    if adam_learning_rate is not None:
+        hyperparameters.check_finite_or_schedule(adam_learning_rate=adam_learning_rate)
+    if consistent_rms is not None:
+        hyperparameters.check_positive(consistent_rms=consistent_rms)
+    if preconditioning not in newton_schulz.PRECONDITIONINGS:
+        raise ValueError(
+            f"`preconditioning` must be one of {newton_schulz.PRECONDITIONINGS}, "
+            f"but is {preconditioning!r}."
+        )
+    ns_dtype = hyperparameters.storage_dtype("ns_dtype", ns_dtype)
+    if ns_dtype is not None and ns_dtype.name not in ("bfloat16", "float32", "float64"):
+        raise ValueError(f"`ns_dtype` must be bfloat16, float32 or float64, but is {ns_dtype}.")
+    views.check(numbers := muon_weight_dimension_numbers)
+    settings = _Settings(
+        ns_steps=(steps := _checked_steps(ns_steps)),
+        ns_coeffs=_checked_coeffs(ns_coeffs, steps),
+        beta=beta,
+        eps=eps,
+        mu_dtype=hyperparameters.storage_dtype("mu_dtype", mu_dtype),
+        nesterov=nesterov,
+        adaptive=adaptive,
+        preconditioning=preconditioning,
+        consistent_rms=consistent_rms,
+        ns_dtype=ns_dtype,
+    )
+    adamw = chains.chain(
+        adam.scaling(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov=nesterov),
+        chains.WeightDecay(adam_weight_decay, None),
+        chains.learning_rate(learning_rate if adam_learning_rate is None else adam_learning_rate),
+    )
+    decay = chains.WeightDecay(weight_decay, weight_decay_mask)
+    # The empty link stands where optax scales by shape.
+    rest = optax.identity(), decay, chains.learning_rate(learning_rate)
+
+    def parts(matrices: Mapping[KeyPath, View]) -> dict[str, Transformation]:
+        first = _orthogonal_momentum(settings, matrices)
+        return {"muon": chains.chain(first, *rest), "adam": adamw}
+
+    return _partition(numbers, parts)
+
+
+def _is_muon(node: PyTree) -> bool:
     return isinstance(node, optax.PartitionState) and any(
         isinstance(x, optax.contrib.MuonState) for x in _first_links(node).values()
     )
@@ -263,7 +341,7 @@ def _first_links(state: optax.PartitionState) -> dict[Any, Any]:
     return {name: chain[0] for name, chain in chains.items() if type(chain) is tuple and chain}
 
 
-def find(tree: Any) -> dict[str, tuple[str, ...]]:
+def groups_in(tree: PyTree) -> dict[str, tuple[str, ...]]:
     """The leaves' paths for "muon" and "adam", or nothing if the tree holds no such state."""
     groups: dict[str, tuple[str, ...]] = {}
     for state in filter(_is_muon, jax.tree.leaves(tree, is_leaf=_is_muon)):

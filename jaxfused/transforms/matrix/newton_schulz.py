@@ -4,7 +4,7 @@ It drives each singular value of `X` from (0, 1] towards 1, and keeps the singul
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused.fusion import symmetric_product
 from jaxfused.transforms.common import precision
 
 STANDARD = (3.4445, -4.7750, 2.0315)
@@ -22,9 +23,7 @@ _OBLONG = 2
 _GRAM = {False: "bik,bjk->bij", True: "bki,bkj->bij"}  # By whether a matrix is tall.
 _SQUARES = "bik,bkj->bij"
 
-# `(formula, x, y, (p, q, r), z)` to `p * einsum(formula, x, y) + q * I + r * z`, where the product
-# and the optional `z` are symmetric, so that half of the result need not be computed.
-SymmetricProduct = Callable[..., jax.Array]
+_Factor = Any  # A step's `a I + S`, as each algebra keeps it.
 
 
 class Method(NamedTuple):
@@ -34,7 +33,6 @@ class Method(NamedTuple):
     # which leaves room for 11 bits, but not for bfloat16's 8. Others may leave no room.
     # A TPU rounds every product's operands to bfloat16, and so never takes pairs.
     may_pair: bool
-    symmetric: SymmetricProduct
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +48,16 @@ class _Wide:
     def gram(self, x: jax.Array) -> jax.Array:
         return jnp.einsum(_GRAM[self.tall], x, jnp.conj(x))
 
-    def factor(self, gram: jax.Array, coeffs: jax.Array) -> Any:
+    def factor(self, gram: jax.Array, coeffs: jax.Array) -> _Factor:
         return coeffs[0], coeffs[1] * gram + coeffs[2] * jnp.einsum(_SQUARES, gram, gram)
 
-    def times(self, factor: Any, square: jax.Array) -> jax.Array:
+    def times(self, factor: _Factor, square: jax.Array) -> jax.Array:
         return factor[0] * square + jnp.einsum(_SQUARES, factor[1], square)
 
-    def both(self, first: Any, second: Any) -> Any:
+    def both(self, first: _Factor, second: _Factor) -> _Factor:
         return first[0] * second[0], second[0] * first[1] + self.times(first, second[1])
 
-    def apply(self, factor: Any, x: jax.Array) -> jax.Array:
+    def apply(self, factor: _Factor, x: jax.Array) -> jax.Array:
         return factor[0] * x + _applied(factor[1], x, self.tall)
 
 
@@ -68,16 +66,15 @@ class _Narrow:
     """16 bits. All squares are polynomials of one Gram matrix, so their products are symmetric."""
 
     tall: bool
-    symmetric: SymmetricProduct
 
     def _product(self, formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
-        return self.symmetric(formula, x, y, jnp.array([1, 0, 0], jnp.float32))
+        return symmetric_product(formula, x, y, jnp.array([1, 0, 0], jnp.float32))
 
     def gram(self, x: jax.Array) -> jax.Array:
         return self._product(_GRAM[self.tall], x, x)
 
     def factor(self, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
-        return self.symmetric(_SQUARES, gram, gram, jnp.roll(coeffs, 1), gram)
+        return symmetric_product(_SQUARES, gram, gram, jnp.roll(coeffs, 1), gram)
 
     def times(self, factor: jax.Array, square: jax.Array) -> jax.Array:
         return self._product(_SQUARES, factor, square)
@@ -109,7 +106,7 @@ def _rescaled(
     algebra: _Algebra,
     x: jax.Array,
     inverse: jax.Array,
-    eps: Any,
+    eps: jax.Array,
     preconditioning: str,
     dtype: np.dtype,
 ) -> tuple[jax.Array, jax.Array]:
@@ -138,8 +135,8 @@ def iterate(
     x: jax.Array,
     inverse: jax.Array,
     coeffs: jax.Array,
-    steps: Any,
-    eps: Any,
+    steps: int | jax.Array,
+    eps: jax.Array,
     dtype: np.dtype,
     method: Method,
 ) -> jax.Array:
@@ -153,13 +150,13 @@ def iterate(
     x, coeffs = x.astype(wide), coeffs.astype(wide)
 
     def start(dtype: np.dtype) -> tuple[_Algebra, jax.Array, jax.Array]:
-        algebra = _Wide(tall) if dtype == wide else _Narrow(tall, method.symmetric)
+        algebra = _Wide(tall) if dtype == wide else _Narrow(tall)
         return algebra, *_rescaled(algebra, x, inverse, eps, method.preconditioning, dtype)
 
     def in_a_loop(unroll: bool) -> jax.Array:
         algebra, x, gram = start(dtype)
 
-        def step(_: Any, x: jax.Array) -> jax.Array:
+        def step(_: jax.Array, x: jax.Array) -> jax.Array:
             return _advance(algebra, x, algebra.gram(x), [coeffs])
 
         return lax.fori_loop(1, steps, step, _advance(algebra, x, gram, [coeffs]), unroll=unroll)

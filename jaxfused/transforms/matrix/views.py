@@ -12,6 +12,7 @@ from jax.tree_util import KeyPath, keystr
 from optax.contrib import MuonDimensionNumbers
 
 from jaxfused import _trees
+from jaxfused._types import PyTree
 from jaxfused.transforms.matrix.frameworks import LAYOUTS
 
 _ARGUMENT = "`muon_weight_dimension_numbers`"
@@ -57,20 +58,20 @@ class View:
         return x.reshape([self.shape[i] for i in order]).transpose(np.argsort(order).tolist())
 
 
-def check(numbers: Any) -> None:
+def check(numbers: PyTree) -> None:
     if isinstance(numbers, str) and numbers not in LAYOUTS:
         raise ValueError(f"{_ARGUMENT} may name 'flax' or 'equinox', but is {numbers!r}.")
 
 
-def _is_entry(x: Any) -> bool:
+def _is_entry(x: PyTree) -> bool:
     return x is None or isinstance(x, MuonDimensionNumbers)
 
 
-def _is_hole(x: Any) -> bool:
+def _is_hole(x: PyTree) -> bool:
     return x is None or isinstance(x, optax.MaskedNode)
 
 
-def _from_layout(name: str, leaves: dict[KeyPath, Any], tree: Any) -> dict[KeyPath, Any]:
+def _from_layout(name: str, leaves: dict[KeyPath, Any], tree: PyTree) -> dict[KeyPath, Any]:
     found = LAYOUTS[name](tree, {path: x.shape for path, x in leaves.items()})
     if not found and (left := [path for path, x in leaves.items() if len(x.shape) >= 2]):
         raise ValueError(
@@ -80,7 +81,7 @@ def _from_layout(name: str, leaves: dict[KeyPath, Any], tree: Any) -> dict[KeyPa
     return found
 
 
-def _from_tree(numbers: Any, leaves: dict[KeyPath, Any], tree: Any) -> dict[KeyPath, Any]:
+def _from_tree(numbers: PyTree, leaves: dict[KeyPath, Any], tree: PyTree) -> dict[KeyPath, Any]:
     """The entry at each leaf's path or above it."""
     entries = dict(jax.tree.leaves_with_path(numbers, is_leaf=_is_entry))
     nodes = dict(jax.tree.leaves_with_path(tree, is_leaf=_is_hole))
@@ -121,7 +122,7 @@ def _view(path: KeyPath, shape: tuple[int, ...], numbers: MuonDimensionNumbers) 
     return View(shape, tuple(i % rank for i in reduction), tuple(i % rank for i in output))
 
 
-def views(numbers: Any, tree: Any) -> dict[KeyPath, View]:
+def find(numbers: PyTree, tree: PyTree) -> dict[KeyPath, View]:
     """A view of each leaf that Muon takes."""
     leaves = {path: x for path, x in _trees.by_path(tree).items() if hasattr(x, "shape")}
     if numbers is None:

@@ -1,1 +1,0 @@
-"""The public transformations: the maths of `transforms`, wrapped in `fuse`."""

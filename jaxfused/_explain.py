@@ -136,7 +136,7 @@ def _trace_optimizer(tx: optax.GradientTransformation, params: Params, **extra_a
 
     def train_step(
         params: Params, state: State, grads: Updates, dynamic: PyTree
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Params, State]:
         updates, state = tx.update(grads, state, params, **extra_args | dynamic)
         return optax.apply_updates(params, updates), state
 

@@ -45,7 +45,7 @@ class Skeleton:
     structure: Any
     leaves: list[Any]
 
-    def fill(self, arrays: Sequence[Operand]) -> Any:
+    def fill(self, arrays: Sequence[Operand]) -> PyTree:
         rest = iter(arrays)
         return self.structure.unflatten([next(rest) if x is _ARRAY else x for x in self.leaves])
 
@@ -53,7 +53,7 @@ class Skeleton:
 def split(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[list[Any], Skeleton]:
     """A tree's arrays, and the rest of it."""
 
-    def static(leaf: Leaf) -> Any:
+    def static(leaf: Leaf) -> Leaf:
         if is_dynamic(leaf):
             return _ARRAY
         # A `float0` leaf holds no data, even as a tracer.
@@ -63,7 +63,7 @@ def split(tree: PyTree, is_dynamic: Callable[[Any], bool] = is_array) -> tuple[l
     return list(filter(is_dynamic, leaves)), Skeleton(structure, list(map(static, leaves)))
 
 
-def by_path(tree: PyTree) -> dict[KeyPath, Any]:
+def by_path(tree: PyTree) -> dict[KeyPath, Leaf]:
     return dict(jax.tree.leaves_with_path(tree))
 
 

@@ -23,7 +23,7 @@ fused_p.def_effectful_abstract_eval(lambda *_, jaxpr, route: (list(jaxpr.out_ava
 
 def impose(
     jaxpr: Jaxpr, implementation: Implementation, *, spared: core.Primitive | None = None
-) -> Any:
+) -> Jaxpr:
     """The jaxpr with everything inside it that has a route set to this implementation."""
 
     def change(eqn: Equation) -> dict[str, Any]:
@@ -134,7 +134,7 @@ def _jvp(
 
 def _transpose(
     cotangents: Sequence[Operand], *operands: Operand, jaxpr: Jaxpr, route: Route
-) -> list[Any]:
+) -> list[Operand]:
     return list(jaxprs.transpose(impose(jaxpr, "xla"), operands, cotangents))
 
 

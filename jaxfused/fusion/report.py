@@ -167,7 +167,7 @@ def missed_at_lowering(ctx: mlir.LoweringRuleContext, route: Route, cause: str) 
         add_note(ctx, miss_message(cause), warning=not has_warned)
 
 
-def mark_missed(results: Sequence[Any], route: Route, cause: str) -> list[Any]:
+def mark_missed(results: Sequence[Any], route: Route, cause: str) -> list[Operand]:
     """The results of a step that was traced as ordinary JAX, marked with the cause.
 
     The platform is not known while tracing. So the mark, an identity, takes the cause to lowering.
@@ -178,7 +178,7 @@ def mark_missed(results: Sequence[Any], route: Route, cause: str) -> list[Any]:
 
 
 @missed_p.def_impl
-def _evaluate(x: Operand, *, route: Route, cause: str) -> Any:
+def _evaluate(x: Operand, *, route: Route, cause: str) -> Operand:
     _refuse_if_forced(route, cause)
     if route.emulate or any(device.platform == "gpu" for device in getattr(x, "devices", tuple)()):
         warn(miss_message(cause))

@@ -102,7 +102,7 @@ Rule = Callable[[Operation], None]
 watched_p = core.Primitive("jaxfused_watched")
 
 
-def watched(value: Operand, *others: Operand, rule: Rule) -> Any:
+def watched(value: Operand, *others: Operand, rule: Rule) -> Operand:
     """`value`, under a rule that may also look at the others."""
     return watched_p.bind(value, *others, rule=rule)
 
@@ -133,7 +133,7 @@ def _jvp(primals: Sequence[Operand], tangents: Sequence[Operand], *, rule: Rule)
     return watched(*primals, rule=rule), tangents[0]
 
 
-def _transpose(cotangent: Operand, _: Operand, *others: Operand, rule: Rule) -> list[Any]:
+def _transpose(cotangent: Operand, _: Operand, *others: Operand, rule: Rule) -> list[Operand]:
     return [cotangent, *(None for _ in others)]
 
 

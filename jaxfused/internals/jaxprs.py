@@ -51,11 +51,11 @@ def donated_to_calls(jaxpr: Jaxpr) -> list[int]:
     return [i for i, var in enumerate(jaxpr.invars) if id(var) in donated]
 
 
-def _close(jaxpr: Jaxpr) -> Any:
+def _close(jaxpr: Jaxpr) -> Jaxpr:
     return core.ClosedJaxpr(jaxpr, ())
 
 
-def _with_inputs(jaxpr: Jaxpr, invars: Sequence[Atom], eqns: Sequence[Equation]) -> Any:
+def _with_inputs(jaxpr: Jaxpr, invars: Sequence[Atom], eqns: Sequence[Equation]) -> Jaxpr:
     unnamed = jaxpr.debug_info.with_unknown_names()
     return _close(core.Jaxpr([], list(invars), jaxpr.outvars, list(eqns), jaxpr.effects, unnamed))
 
@@ -68,24 +68,24 @@ def is_pure(closed: Jaxpr) -> bool:
     return all(isinstance(e, NamedAxisEffect) for e in closed.effects) and not closed.jaxpr.is_high
 
 
-def lift_consts(closed: Jaxpr) -> Any:
+def lift_consts(closed: Jaxpr) -> Jaxpr:
     """The pure jaxpr with its constants, which may be tracers, as its last inputs."""
     jaxpr = closed.jaxpr
     return _with_inputs(jaxpr, [*jaxpr.invars, *jaxpr.constvars], jaxpr.eqns)
 
 
-def lift_literals(closed: Jaxpr) -> tuple[Any, list[np.ndarray]]:
+def lift_literals(closed: Jaxpr) -> tuple[Jaxpr, list[np.ndarray]]:
     """The pure jaxpr with its numeric literals as last inputs, and their values."""
     lifted: dict[Hashable, tuple[Any, np.ndarray]] = {}
 
-    def lift(atom: Atom) -> Any:
+    def lift(atom: Atom) -> Atom:
         aval = atom.aval
         if not isinstance(atom, core.Literal) or not jnp.issubdtype(aval.dtype, jnp.number):
             return atom
         value = np.asarray(atom.val, aval.dtype)
         return lifted.setdefault((aval, value.tobytes()), (core.Var(aval), value))[0]
 
-    def lift_from(eqn: Equation) -> Any:
+    def lift_from(eqn: Equation) -> Equation:
         if eqn.primitive.name == "jaxfused":
             inner, values = lift_literals(eqn.params["jaxpr"])
             literals = map(core.Literal, values, inner.in_avals[len(eqn.invars) :])
@@ -98,32 +98,32 @@ def lift_literals(closed: Jaxpr) -> tuple[Any, list[np.ndarray]]:
     return _with_inputs(closed.jaxpr, invars, eqns), [value for _, value in lifted.values()]
 
 
-def prune(closed: Jaxpr, used: Sequence[bool]) -> tuple[Any, list[bool]]:
+def prune(closed: Jaxpr, used: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
     """The jaxpr of the used outputs alone, and which inputs it still has."""
     jaxpr, used_inputs = pe.dce_jaxpr(closed.jaxpr, used)
     return _close(jaxpr), used_inputs
 
 
-def batch(closed: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Any, list[int | None]]:
+def batch(closed: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Jaxpr, list[int | None]]:
     """The jaxpr under `vmap`, and the mapped axis of each of its results."""
     leading = [batching.zero_if_mapped] * len(closed.out_avals)
     batched, mapped = batching.batch_jaxpr_axes(closed, axis, dims, leading)
     return batched, [0 if is_mapped else None for is_mapped in mapped]
 
 
-def differentiate(closed: Jaxpr, nonzero: Sequence[bool]) -> tuple[Any, Sequence[bool]]:
+def differentiate(closed: Jaxpr, nonzero: Sequence[bool]) -> tuple[Jaxpr, Sequence[bool]]:
     """The jaxpr with the nonzero tangents as further inputs and results, and which those are."""
     return ad.jvp_jaxpr(closed, nonzero, False)
 
 
 def transpose(
     closed: Jaxpr, operands: Sequence[Operand], cotangents: Sequence[Operand]
-) -> Sequence[Any]:
+) -> Sequence[Operand]:
     """The cotangents of the operands in which the jaxpr is linear, which are undefined primals."""
     return ad.backward_pass(closed.jaxpr, False, closed.consts, operands, cotangents)
 
 
-def equations(called: Jaxpr) -> Iterator[Any]:
+def equations(called: Jaxpr) -> Iterator[Equation]:
     """Every equation of a jaxpr and of the jaxprs inside it."""
     todo, seen = [opened(called)], set()
     while todo:
@@ -134,7 +134,7 @@ def equations(called: Jaxpr) -> Iterator[Any]:
             todo += core.subjaxprs(jaxpr)
 
 
-def map_params(called: Jaxpr, change: Callable[[Any], dict[str, Any]]) -> Any:
+def map_params(called: Jaxpr, change: Callable[[Any], dict[str, Any]]) -> Jaxpr:
     """The jaxpr with `change(eqn)` merged into the parameters of each equation, at any depth."""
     done: dict[int, Any] = {}
 

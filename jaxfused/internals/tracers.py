@@ -29,10 +29,10 @@ def _subclasses() -> tuple[Any, Any]:
     class Update(base):
         __slots__ = ("_param", "_total")
 
-        def __add__(self, other: Operand) -> Any:
+        def __add__(self, other: Operand) -> Operand:
             return self._total if other is self._param else base.__add__(self, other)
 
-        def __radd__(self, other: Operand) -> Any:
+        def __radd__(self, other: Operand) -> Operand:
             return self._total if other is self._param else base.__radd__(self, other)
 
     class Total(base):
@@ -62,7 +62,7 @@ def _is_jit_tracer(x: Operand) -> bool:
     return isinstance(x, pe.DynamicJaxprTracer)
 
 
-def with_known_sum(update: Leaf, param: Leaf, total: Operand, rounded: Operand) -> Any:
+def with_known_sum(update: Leaf, param: Leaf, total: Operand, rounded: Operand) -> Leaf:
     """`update`, for which `param + update` is `total`, and that in `param`'s dtype `rounded`."""
     if not (_is_jit_tracer(update) and _is_jit_tracer(total)):
         return update
@@ -95,7 +95,7 @@ def is_in_optax_conditional() -> bool:
     return source == optax.apply_if_finite.__code__.co_filename
 
 
-def at_entry(x: Operand) -> Any:
+def at_entry(x: Operand) -> Operand:
     """What an array was when it entered the jaxpr being traced, going back by first operands."""
     trace = core.find_top_trace(())
     while (made := origin(x)) and x._trace is trace and len(made[0].outvars) == 1:

@@ -1,7 +1,6 @@
 """The GPUs of this process, and which cards the kernels can be built for."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -14,7 +13,7 @@ HOPPER: Capability = 9, 0
 OLDEST: Capability = AMPERE if jax.__version_info__ >= (0, 11) else HOPPER
 
 
-def gpus() -> list[Any]:
+def gpus() -> list[Device]:
     """This process's NVIDIA GPUs."""
     try:
         return jax.local_devices(backend="cuda")

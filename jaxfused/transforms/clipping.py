@@ -58,7 +58,7 @@ def clip_by_global_norm(
         shift, norm = norms.fused_norm(leaves, axis_name, implementation)
         factors = _factors(shift, norm, hyperparameters.widen(max_norm))
 
-        def clip(grad: Leaf) -> Any:
+        def clip(grad: Leaf) -> Leaf:
             if not precision.is_inexact(grad):
                 return grad
             return lax.convert_element_type(norms.scaled(grad, factors), precision.dtype_of(grad))

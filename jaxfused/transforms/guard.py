@@ -91,11 +91,11 @@ def _adapt(
     return jnp.where(finite, jnp.where(grows, grown, scale), shrunk), jnp.where(grows, 0, streak)
 
 
-def _unscaled(grads: Updates, scale: jax.Array) -> Any:
+def _unscaled(grads: Updates, scale: jax.Array) -> Updates:
     """In their own dtypes, by which `inner` may choose its labels or type a `cond`."""
     inverse = functools.cache(lambda dtype: 1 / scale.astype(dtype))
 
-    def unscale(grad: Leaf) -> Any:
+    def unscale(grad: Leaf) -> Leaf:
         if not precision.is_inexact(grad):
             return grad
         return precision.typed_like(norms.scaled(grad, [inverse(norms.dtype_of([grad]))]), grad)
@@ -103,7 +103,7 @@ def _unscaled(grads: Updates, scale: jax.Array) -> Any:
     return jax.tree.map(unscale, grads)
 
 
-def _new_or_old(finite: jax.Array, new: Leaf, old: Leaf) -> Any:
+def _new_or_old(finite: jax.Array, new: Leaf, old: Leaf) -> Leaf:
     if new is old or not (_trees.is_numeric(new) and _trees.is_numeric(old)):
         return new
     if not precision.is_key(old):
@@ -111,7 +111,7 @@ def _new_or_old(finite: jax.Array, new: Leaf, old: Leaf) -> Any:
     return lax.select(finite, new, jnp.asarray(old))
 
 
-def _update_or_zero(finite: jax.Array, update: Leaf) -> Any:
+def _update_or_zero(finite: jax.Array, update: Leaf) -> Leaf:
     if not _trees.is_numeric(update):
         return update
     return lax.select(finite, jnp.asarray(update), precision.no_change(update))
@@ -125,7 +125,7 @@ def _has_float16(tree: PyTree) -> bool:
     return any(map(_is_float16, jax.tree.leaves(tree)))
 
 
-def _without_float16(tree: PyTree) -> Any:
+def _without_float16(tree: PyTree) -> PyTree:
     """A clipped or squared gradient underflows in float16."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_float16(x) else x, tree)
 

@@ -69,8 +69,6 @@ def rmsprop(
 
     References:
         Tieleman and Hinton, 2012, "Neural Networks for Machine Learning", lecture 6.5.
-        For `centered`: Graves, 2013, "Generating Sequences With Recurrent Neural Networks".
-            https://arxiv.org/abs/1308.0850
 
     >>> tx, params = jaxfused.rmsprop(0.25, decay=0.75), jnp.ones(2)
     >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)

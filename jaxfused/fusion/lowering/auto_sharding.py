@@ -31,7 +31,7 @@ def _same_shape(a: Atom, b: Atom) -> bool:
     return getattr(a.aval, "shape", ()) == getattr(b.aval, "shape", ()) != ()
 
 
-def _counterparts(eqn: Equation, jaxpr: Jaxpr) -> Iterator[tuple[Any, Any]]:
+def _counterparts(eqn: Equation, jaxpr: Jaxpr) -> Iterator[tuple[Atom, Atom]]:
     """Each variable of an equation, and what it is called in a jaxpr that the equation runs."""
     yield from zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False)
     if len(eqn.outvars) == len(jaxpr.outvars):
@@ -133,7 +133,7 @@ def _given_inside(
     return stated + [(var, hint) for var, hint in inherited if hint and id(var) not in moved]
 
 
-def _called_on_several_layouts(main: Jaxpr, given: _Given, found: _Found) -> set[Any]:
+def _called_on_several_layouts(main: Jaxpr, given: _Given, found: _Found) -> set[Jaxpr]:
     """JAX lowers a jaxpr once, however often it is called, so no one layout suits these."""
     seen: dict[int, set[Any]] = collections.defaultdict(set)
     todo, several = [(main, given)], set()

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxfused._types import Operand
 from jaxfused.fusion.lowering import reductions
 from jaxfused.fusion.lowering.launch import run as run_launch
 from jaxfused.fusion.planning.classify import fold_of
@@ -31,7 +32,7 @@ class _Run:
         self._vectors: dict[tuple[Value, ...], jax.Array] = {}
         self._overwritten: set[Value] = set()
 
-    def read(self, value: Value) -> Any:
+    def read(self, value: Value) -> Operand:
         """A value. Scalars, and arrays made from scalars alone, are computed on demand."""
         assert value not in self._overwritten, "a buffer is read after a launch wrote over it"
         todo = [value]  # Not by recursion: a chain of scalars can be as long as a tree is wide.

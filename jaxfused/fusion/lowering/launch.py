@@ -114,7 +114,7 @@ def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> 
 
 
 @launch_p.def_abstract_eval
-def _types(*avals: Aval, call: _Call) -> list[Any]:
+def _types(*avals: Aval, call: _Call) -> list[Aval]:
     leaves, blocks, where = call.tree.unflatten(avals)[1][0], call.blocks, dict[str, Any]()
     if call.shardings[0] is not None:
         mesh = call.shardings[0].mesh
@@ -136,7 +136,7 @@ class _Reductions(dict):
     """The results of the read-only launches that a module has so far."""
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: MlirValue, call: _Call) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: MlirValue, call: _Call) -> Sequence[MlirValue]:
     program, executor = call.program, call.executor
     if executor is executors.launch:
         for_export = lowering.target(ctx).is_forward_compatible

@@ -24,7 +24,9 @@ product_p = core.Primitive("jaxfused_symmetric_product")
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _on_xla(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array) -> Any:
+def _on_xla(
+    form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array
+) -> jax.Array:
     return symmetric.combine(jnp.einsum(form.value, x, y), factors, *addend).astype(x.dtype)
 
 
@@ -90,7 +92,7 @@ def _executor(ctx: mlir.LoweringRuleContext, route: Route) -> symmetric.Executor
 
 def _lower(
     ctx: mlir.LoweringRuleContext, *args: MlirValue, jaxpr: Jaxpr, form: Form, route: Route
-) -> Any:
+) -> Sequence[MlirValue]:
     ctx = ctx.replace(avals_in=jaxpr.in_avals)
     executor = _executor(ctx, route)
     if executor is None:

@@ -119,7 +119,7 @@ def before(value: Value, *names: str) -> Value:
     return value
 
 
-def callee(eqn: Equation) -> Any:
+def callee(eqn: Equation) -> Jaxpr:
     """The jaxpr that an equation does nothing but call, else None."""
     name = _intrinsics.name_of(eqn)
     is_kept = name == "jaxfused" and eqn.params["route"].implementation == "xla"

@@ -36,7 +36,7 @@ def _one_of_each_group(param: jax.Array, scales: jax.Array) -> jax.Array:
     return _intrinsics.group_max(param, group) if group > 1 and not rest else param
 
 
-def sharded_as(state: State, params: Params) -> Any:
+def sharded_as(state: State, params: Params) -> State:
     """The state, with each array tied to the parameter that has its shape and ends its path.
 
     Under `jit` on an Auto mesh, nothing else connects an array of zeros with its parameter, and
@@ -47,7 +47,7 @@ def sharded_as(state: State, params: Params) -> Any:
         return state
     always = lax.optimization_barrier(jnp.bool_(True))  # Or the tie is simplified away too early.
 
-    def tie(path: KeyPath, leaf: Leaf) -> Any:
+    def tie(path: KeyPath, leaf: Leaf) -> Leaf:
         ends = (path[start:] for start in range(len(path) + 1))
         param = next((undecided[end] for end in ends if end in undecided), None)
         if param is None or not _can_be_tied(leaf):
@@ -72,7 +72,7 @@ def _in_their_mesh(arrays: list[Any]) -> contextlib.AbstractContextManager[Any]:
 def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """`init` under `jit`, so that only its results reach memory."""
 
-    def compiled(params: Params) -> Any:
+    def compiled(params: Params) -> State:
         arrays, skeleton = _trees.split(params)
         results = []
 
@@ -90,5 +90,5 @@ def as_one_program(init: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return compiled
 
 
-def _as_array(leaf: Leaf) -> Any:
+def _as_array(leaf: Leaf) -> Leaf:
     return jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf

@@ -70,12 +70,12 @@ class LookBack:
         self._sources_of[id(x)] = x, sources
         return sources
 
-    def replay(self, sources: Sequence[Operand]) -> list[Any]:
+    def replay(self, sources: Sequence[Operand]) -> list[Operand]:
         """The arrays, computed from stand-ins for the sources. Scalars are closed over."""
         made = dict(zip(map(id, self.sources), sources, strict=True))
         return [self._make(x, made) for x in self._arrays]
 
-    def _make(self, x: Operand, made: dict[int, Any]) -> Any:
+    def _make(self, x: Operand, made: dict[int, Any]) -> Operand:
         if id(x) not in made and id(x) in self._origins:
             eqn, operands = self._origins[id(x)]
             made[id(x)] = eqn.primitive.bind(*(self._make(y, made) for y in operands), **eqn.params)

@@ -66,7 +66,7 @@ def _as_inner() -> Iterator[None]:
         _is_inner.reset(token)
 
 
-def _as_param(x: Leaf, param: Leaf) -> Any:
+def _as_param(x: Leaf, param: Leaf) -> Leaf:
     """A state that is split more finely than its parameter must not change the parameter's type.
 
     Only the outermost transformation moves the result, so that the kernels work on fine shards.
@@ -75,12 +75,12 @@ def _as_param(x: Leaf, param: Leaf) -> Any:
     return _intrinsics.sharded_like(x, param) if fits and not _is_inner.get() else x
 
 
-def _apply(params: Params, updates: Updates) -> Any:
+def _apply(params: Params, updates: Updates) -> Params:
     """`optax.apply_updates`, for trees with None and static leaves, under strict promotion too."""
     _trees.check_paths(updates, params, "params")
     by_path = _trees.by_path(updates)
 
-    def apply(path: KeyPath, param: Leaf) -> Any:
+    def apply(path: KeyPath, param: Leaf) -> Leaf:
         update = by_path.get(path)
         if update is None or _trees.is_float0(update):
             return param
@@ -104,7 +104,7 @@ def step(
     *,
     implementation: Implementation = None,
     **extra_args: Any,
-) -> tuple[Any, Any]:
+) -> tuple[Params, State]:
     """`tx.update` and `optax.apply_updates` as one fused function, for any transformation.
 
     Returns the new parameters and the new state. A leaf whose gradient is None stays as it is.
@@ -128,7 +128,7 @@ def step(
 
     def update_and_apply(
         params: Params, state: State, grads: Updates, extra_args: Any
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Params, State]:
         updates, state = inner.update(grads, state, params, **extra_args)
         return _apply(params, updates), state
 
@@ -201,7 +201,7 @@ def fit_for_cond(tx: Transformation) -> Transformation:
         grads = _trees.by_path(updates)
         updates, state = tx.update(updates, state, params, **extra_args)
 
-        def like_gradient(path: KeyPath, update: Leaf) -> Any:
+        def like_gradient(path: KeyPath, update: Leaf) -> Leaf:
             grad = tracers.at_entry(grads[path])  # An earlier link may have widened it.
             if not _trees.is_array(grad) or grad.dtype == update.dtype:
                 return update
@@ -250,7 +250,7 @@ def _fuse(
             return updates, state
         by_path, totals = _trees.by_path(params), iter(sums)
 
-        def dress(path: KeyPath, update: Leaf) -> Any:
+        def dress(path: KeyPath, update: Leaf) -> Leaf:
             total = next(totals)
             return (
                 update if total is None else tracers.with_known_sum(update, by_path[path], *total)
@@ -258,7 +258,7 @@ def _fuse(
 
         return jax.tree.map_with_path(dress, updates), state
 
-    def init(params: Params) -> Any:
+    def init(params: Params) -> State:
         return initial_state.sharded_as(inner.init(params), params)
 
     return Transformation(init, update)

@@ -1,13 +1,13 @@
-"""One Mosaic GPU kernel over many leaves, with one copy of the maths.
+r"""One Mosaic GPU kernel over many leaves, with one copy of the maths.
 
 The grid has one axis. Each leaf takes as many blocks as it needs, and no block crosses two leaves.
 Here are leaves of 20,000 and 9,000 float32 elements in a norm's launch, with 8 tiles a block:
 
     leaf    |               0: 20,000                  |      1: 9,000      |
     block   |    0: 8,192   |    1: 8,192   | 2: 3,616 |  3: 8,192 | 4: 808 |
-                                           /            \\
+                                           /            \
     tile            |   1,024   |   1,024   |   1,024   |  544, ragged  |
-                   /             \\
+                   /             \
     thread  | 0 | 1 | ... | 127 | 0 | 1 | ... | 127 |     each box is a vector of 4 elements
 
 A block's 128 threads take its tiles in turn. In a whole tile each thread makes two accesses of 16

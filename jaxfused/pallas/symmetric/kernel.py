@@ -50,7 +50,7 @@ def _multiply(
     return pl.run_scoped(accumulate, plgpu.ACC((TILE, TILE), jnp.float32))
 
 
-def _tile(matrix: Ref, row: jax.Array, column: jax.Array) -> Any:
+def _tile(matrix: Ref, row: jax.Array, column: jax.Array) -> Ref:
     return matrix.at[pl.ds(row * TILE, TILE), pl.ds(column * TILE, TILE)]
 
 
@@ -91,7 +91,7 @@ def _on_diagonal() -> jax.Array:
     return rows == columns
 
 
-def _multiply_all(form: Form, operands: PyTree) -> Any:
+def _multiply_all(form: Form, operands: PyTree) -> jax.Array:
     x, y, factors, addend = operands
     batch, side, length = form.sizes(x)
     tiles = count_tiles(side)

@@ -41,10 +41,10 @@ def _with_l2(link: leafwise.Link, l2: Hyperparameter, mask: Mask) -> leafwise.Li
     hyperparameters.check_not_negative(l2=l2)
     hyperparameters.check_finite_or_schedule(l2=l2)
 
-    def add(grads: Updates, params: Params) -> Any:
+    def add(grads: Updates, params: Params) -> Updates:
         leaves, rate = _trees.by_path(params), jnp.asarray(hyperparameters.widen(l2))
 
-        def add_to_leaf(path: KeyPath, grad: Leaf) -> Any:
+        def add_to_leaf(path: KeyPath, grad: Leaf) -> Leaf:
             if _trees.is_float0(grad):
                 return grad
             param = leaves[path]

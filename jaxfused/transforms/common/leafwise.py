@@ -44,7 +44,7 @@ class ParamDtypeSource(NamedTuple):
         """A tree with the dtypes that the parameters must have."""
         moments = _trees.by_path(getattr(state, self.field)) if self.field else {}
 
-        def like_param(path: KeyPath, grad: Leaf) -> Any:
+        def like_param(path: KeyPath, grad: Leaf) -> Leaf:
             if path not in moments:  # Booleans promote nothing that they are added to.
                 return jnp.zeros(grad.shape, bool) if _trees.is_float0(grad) else grad
             dtype = precision.dtype_of(grad)

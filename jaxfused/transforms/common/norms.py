@@ -202,7 +202,7 @@ def scaled(leaf: Leaf, factors: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(lax.mul, [lax.convert_element_type(x, wide) for x in (leaf, *factors)])
 
 
-def numeric_leaves(tree: PyTree, name: str) -> list[Any]:
+def numeric_leaves(tree: PyTree, name: str) -> list[Leaf]:
     leaves = {path: x for path, x in _trees.by_path(tree).items() if not _trees.is_float0(x)}
     for path, leaf in leaves.items():
         if not _trees.is_numeric(leaf):
@@ -210,6 +210,6 @@ def numeric_leaves(tree: PyTree, name: str) -> list[Any]:
     return list(leaves.values())
 
 
-def gradient_leaves(grads: Updates) -> list[Any]:
+def gradient_leaves(grads: Updates) -> list[Leaf]:
     """The leaves that count in the norm of a clip or a guard."""
     return [x for x in numeric_leaves(grads, "grads") if precision.is_inexact(x)]

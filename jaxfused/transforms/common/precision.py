@@ -41,7 +41,7 @@ def lacks_range(dtype: np.dtype) -> bool:
 
 def init_moment(
     params: Params, dtype: np.dtype | None = None, fill: Any = 0, *, wide: bool = False
-) -> Any:
+) -> PyTree:
     """Arrays in `dtype`, by default each parameter's own, or float32 where that lacks the range.
 
     `wide` makes bfloat16 float32 too.
@@ -76,11 +76,11 @@ def check_real(path: KeyPath, grad: Leaf, like_param: Leaf) -> None:
         raise TypeError(f"`grads{keystr(path)}` is complex, but its parameter is real.")
 
 
-def as_floats(grads: Updates, params: Params) -> Any:
+def as_floats(grads: Updates, params: Params) -> Updates:
     """The gradients, with those of floating-point parameters as floats."""
     leaves = _trees.by_path(params)
 
-    def convert(path: KeyPath, grad: Leaf) -> Any:
+    def convert(path: KeyPath, grad: Leaf) -> Leaf:
         if is_inexact(grad) or not (_trees.is_numeric(grad) and is_inexact(leaves.get(path))):
             return grad
         return lax.convert_element_type(grad, arithmetic_dtype(dtype_of(leaves[path])))
@@ -100,11 +100,11 @@ def _check_moments(moments: PyTree, grads: Updates, params: Params) -> None:
             )
 
 
-def rounded_to(updates: Updates, params: Params) -> Any:
+def rounded_to(updates: Updates, params: Params) -> Updates:
     """The updates in their parameters' dtypes, which float32 gradients may have widened."""
     leaves = _trees.by_path(params)
 
-    def narrow(path: KeyPath, update: Leaf) -> Any:
+    def narrow(path: KeyPath, update: Leaf) -> Leaf:
         param = leaves.get(path)
         inexact = is_inexact(update) and is_inexact(param)
         if inexact and jnp.iscomplexobj(param) == jnp.iscomplexobj(update):
@@ -133,7 +133,7 @@ def widened(tx: Any, like_params: Callable[[Updates, State], Params]) -> Transfo
             updates = jax.tree.map_with_path(lambda path, g: None if path in keys else g, updates)
         grads, wide_params = _trees.by_path(updates), params
 
-        def widen(path: KeyPath, param: Leaf) -> Any:
+        def widen(path: KeyPath, param: Leaf) -> Leaf:
             if path not in grads:
                 return param
             if not _trees.is_numeric(param):

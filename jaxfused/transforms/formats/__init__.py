@@ -73,7 +73,7 @@ def __getattr__(qualified: str) -> type:
     raise AttributeError(f"module {__name__!r} has no attribute {qualified!r}")
 
 
-def named(state: State, name: str) -> Any:
+def named(state: State, name: str) -> State:
     """The state, with the name of its format in the path of its `noise_step`.
 
     Orbax casts what it restores to the template's dtypes, and compares only paths and shapes.
@@ -107,7 +107,7 @@ def find(state: State, *classes: type) -> list[Any]:
     return list(filter(wanted, jax.tree.leaves(state, is_leaf=wanted)))
 
 
-def inner_state(outer: type, inner: optax.GradientTransformation, params: Params) -> Any:
+def inner_state(outer: type, inner: optax.GradientTransformation, params: Params) -> State:
     """The first state of a format's inner transformation, which sees float32."""
     state = inner.init(in_float32(params))
     _check_order(outer, state)
@@ -146,5 +146,5 @@ def is_narrow(leaf: Leaf) -> bool:
     return _trees.is_array(leaf) and precision.is_inexact(leaf) and leaf.dtype.itemsize < 4
 
 
-def in_float32(tree: PyTree) -> Any:
+def in_float32(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.float32) if is_narrow(x) else x, tree)

@@ -61,10 +61,10 @@ def _moments(state: State) -> list[_Moment]:
     ]
 
 
-def _with_moments(state: State, moments: Iterable[Any]) -> Any:
+def _with_moments(state: State, moments: Iterable[Any]) -> State:
     rest = iter(moments)
 
-    def replace(node: PyTree) -> Any:
+    def replace(node: PyTree) -> PyTree:
         if not _is_known(node):
             return node
         return node._replace(**{field: next(rest) for field in _MOMENTS[type(node).__name__]})
@@ -125,7 +125,7 @@ def _encoded(
     """A moment's stored tree and its scales. Leaves without a layout stay as they are."""
     scales, salts = dict[KeyPath, Any](), noise.salts(moment.tree)
 
-    def encode(path: KeyPath, x: Leaf) -> Any:
+    def encode(path: KeyPath, x: Leaf) -> Leaf:
         if path in layouts:
             how = *layouts[path], moment.field == "trace", key and (key, salts[path])
             x, scales[path] = _encode(x, *how, limits.get(path))
@@ -188,10 +188,10 @@ def _stored(state: CompactState) -> list[tuple[Any, Any]]:
     return pairs
 
 
-def unpack(state: CompactState) -> Any:
+def unpack(state: CompactState) -> State:
     """The inner state, with float32 moments."""
 
-    def decoded(stored: PyTree, scales: PyTree) -> Any:
+    def decoded(stored: PyTree, scales: PyTree) -> PyTree:
         by_path = _trees.by_path(scales)
         return jax.tree.map_with_path(
             lambda path, x: _decode(x, by_path[path]) if path in by_path else x,

@@ -24,8 +24,8 @@ from jaxfused.transforms.formats import (
 _is_format = formats.instance_of(*formats.NAMES)
 
 
-def _full(state: State) -> Any:
-    def unwrap(node: PyTree) -> Any:
+def _full(state: State) -> State:
+    def unwrap(node: PyTree) -> PyTree:
         if isinstance(node, CompactState):
             return compact.unpack(node)
         return _full(node.inner_state) if _is_format(node) else node
@@ -33,12 +33,12 @@ def _full(state: State) -> Any:
     return jax.tree.map(unwrap, state, is_leaf=_is_format)
 
 
-def _remainders(state: State) -> dict[KeyPath, Any]:
+def _remainders(state: State) -> dict[KeyPath, Leaf]:
     masters = formats.find(state, MasterWeightsState)
     return {path: x for node in masters for path, x in weights.remainders_of(node).items()}
 
 
-def from_compact(params: Params, state: State) -> tuple[Any, Any]:
+def from_compact(params: Params, state: State) -> tuple[Params, State]:
     """The float32 parameters and the full state, as `(params, state)`. It undoes `to_compact`.
 
     Nothing is rounded: these are the values that the inner transformation would see next. The
@@ -65,7 +65,7 @@ def from_compact(params: Params, state: State) -> tuple[Any, Any]:
             f"`state` has a master weight for `params{keystr(path)}`, which is missing."
         )
 
-    def own(new: Leaf, old: Leaf) -> Any:
+    def own(new: Leaf, old: Leaf) -> Leaf:
         return jnp.copy(new) if new is old and isinstance(new, jax.Array) else new
 
     return jax.tree.map(own, weights.weights_of(params, remainders), params), _full(state)
@@ -73,12 +73,12 @@ def from_compact(params: Params, state: State) -> tuple[Any, Any]:
 
 def _first_state(
     tx: optax.GradientTransformation, params: Params, dtypes: dict[KeyPath, Any]
-) -> Any:
+) -> State:
     """The types of `tx`'s state for the parameters in these dtypes."""
     arrays, skeleton = _trees.split(params)
 
-    def init(arrays: list[Any]) -> Any:
-        def cast(path: KeyPath, x: Leaf) -> Any:
+    def init(arrays: list[Any]) -> State:
+        def cast(path: KeyPath, x: Leaf) -> Leaf:
             return x.astype(dtypes[path]) if path in dtypes else x
 
         return tx.init(jax.tree.map_with_path(cast, skeleton.fill(arrays)))
@@ -123,7 +123,7 @@ def _check_fits(state: State, expected: PyTree) -> None:
             )
 
 
-def _cast(path: KeyPath, x: Leaf, like: Leaf) -> Any:
+def _cast(path: KeyPath, x: Leaf, like: Leaf) -> Leaf:
     if precision.dtype_of(x) == like.dtype:
         return x
     if like.dtype.itemsize < 4 and GetAttrKey("hyperparams") in path:
@@ -145,7 +145,7 @@ def _split(weight: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
 
 def to_compact(
     tx: optax.GradientTransformation, params: Params, state: State, *, dtype: PyTree = None
-) -> tuple[Any, Any]:
+) -> tuple[Params, State]:
     """Converts float32 parameters and a full state for `tx`, and returns `(params, state)`.
 
     Values are rounded to nearest.
@@ -174,7 +174,7 @@ def to_compact(
     leaves = _trees.by_path(params)
     pairs = {path: _split(leaves[path], x.dtype) for path, x in _remainders(template).items()}
 
-    def wrap(like: State, full: State) -> Any:
+    def wrap(like: State, full: State) -> State:
         if isinstance(like, CompactState):
             return compact.pack(full, like, formats.first_step(), is_step=False)
         if isinstance(like, MasterWeightsState):
@@ -185,7 +185,7 @@ def to_compact(
             return like._replace(noise_step=formats.first_step(), inner_state=inner_state)
         return full
 
-    def narrow(path: KeyPath, x: Leaf) -> Any:
+    def narrow(path: KeyPath, x: Leaf) -> Leaf:
         if path in pairs:
             return pairs[path][0]
         return jnp.asarray(x).astype(dtypes[path]) if path in dtypes else x
@@ -196,8 +196,8 @@ def to_compact(
     return jax.tree.map_with_path(narrow, params), wrapped
 
 
-def _in_format_1(tree: PyTree) -> Any:
-    def unnamed(node: PyTree) -> Any:
+def _in_format_1(tree: PyTree) -> PyTree:
+    def unnamed(node: PyTree) -> PyTree:
         return formats.base_of(node)(*map(_in_format_1, node)) if _is_format(node) else node
 
     return jax.tree.map(unnamed, tree, is_leaf=_is_format)
@@ -226,7 +226,7 @@ def upgrade(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTree:
         where = "the checkpoint" if odd in wanted else "`like`"
         raise ValueError(f"`like{keystr(odd)}` is missing from {where}: their formats differ.")
 
-    def widened(path: KeyPath) -> Any:
+    def widened(path: KeyPath) -> Leaf:
         x, dtypes = saved[path], (getattr(t[path], "dtype", None) for t in (saved, wanted))
         return x.astype(jnp.float32) if tuple(dtypes) == (jnp.bfloat16, jnp.float32) else x
 

@@ -96,7 +96,7 @@ def _update_rounded(
     return _update_to(noise.rounded(weight, noise.by_position(weight, key, salt)), param)
 
 
-def _narrow_leaves(name: str, params: Params, dtypes: Container[Any]) -> dict[KeyPath, Any]:
+def _narrow_leaves(name: str, params: Params, dtypes: Container[Any]) -> dict[KeyPath, Leaf]:
     leaves = {path: x for path, x in _trees.by_path(params).items() if formats.is_narrow(x)}
     for path, leaf in leaves.items():
         if leaf.dtype not in dtypes:
@@ -130,7 +130,7 @@ def _check_remainders(leaves: Mapping[KeyPath, Any], remainders: Mapping[KeyPath
             )
 
 
-def remainders_of(state: MasterWeightsState) -> dict[KeyPath, Any]:
+def remainders_of(state: MasterWeightsState) -> dict[KeyPath, Leaf]:
     remainders = _trees.by_path(state.remainders)
     for bits, dtype in _LOW_BITS.items():
         if any(x.dtype == dtype for x in remainders.values()):
@@ -138,7 +138,7 @@ def remainders_of(state: MasterWeightsState) -> dict[KeyPath, Any]:
     return remainders
 
 
-def weights_of(params: Params, remainders: Mapping[KeyPath, Any]) -> Any:
+def weights_of(params: Params, remainders: Mapping[KeyPath, Any]) -> Params:
     """The parameters in float32, with all that these remainders know of them."""
     _check_not_widened("master_weights", params, remainders)
     leaves = {p: x for p, x in _trees.by_path(params).items() if p in remainders}
@@ -158,7 +158,7 @@ def _wrapper(
         updates, state = maths.update(grads, state, params, **extra_args)
         leaves = _trees.by_path(params)
 
-        def mark(path: KeyPath, update: Leaf) -> Any:
+        def mark(path: KeyPath, update: Leaf) -> Leaf:
             if not (formats.is_narrow(leaves.get(path)) and precision.is_inexact(update)):
                 return update
             rule = misuse.AppliedUnchanged(name, keystr(path))
@@ -244,7 +244,7 @@ def master_weights(
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         key, salts = noise.key(np.uint32(_SEED), state.noise_step), noise.salts(params)
 
-        def finish(path: KeyPath, update: Leaf) -> Any:
+        def finish(path: KeyPath, update: Leaf) -> Leaf:
             if path in leaves and not _trees.is_float0(update):
                 operands = leaves[path], remainders[path], update, key, salts[path]
                 update, remainders[path] = _update_master(*operands)
@@ -318,7 +318,7 @@ def stochastic_rounding(
         updates, inner_state = inner.update(grads, state.inner_state, weights, **extra_args)
         key, salts = noise.key(seed, state.noise_step), noise.salts(params)
 
-        def finish(path: KeyPath, update: Leaf) -> Any:
+        def finish(path: KeyPath, update: Leaf) -> Leaf:
             if path in leaves and not _trees.is_float0(update):
                 return _update_rounded(leaves[path], update, key, salts[path])
             return update

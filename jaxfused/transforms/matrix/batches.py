@@ -18,7 +18,8 @@ from jaxfused.transforms.common import norms
 from jaxfused.transforms.matrix import newton_schulz
 from jaxfused.transforms.matrix.views import View
 
-# A batch takes about three times this. Larger ones gain little, and keep more gradients waiting.
+# A batch takes about three times this. Twice as much is up to 7% faster in bfloat16, but then an
+# unrolled model holds several hundred MB more of its gradients than under optax.
 _BATCH_BYTES = 2**27
 # Momentum can be twice the largest gradient. It comes here times this, and so stays finite.
 HEADROOM = 0.25

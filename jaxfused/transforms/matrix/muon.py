@@ -171,7 +171,7 @@ def _orthogonal_momentum(settings: _Settings, matrices: Mapping[KeyPath, View]) 
 def _split(tree: PyTree, paths: Container[KeyPath]) -> dict[str, Any]:
     """The tree for each optimizer, with holes as `optax.partition` leaves them."""
 
-    def part(wanted: bool) -> Any:
+    def part(wanted: bool) -> PyTree:
         return jax.tree.map_with_path(
             lambda path, x: x if (path in paths) == wanted else optax.MaskedNode(), tree
         )
@@ -337,8 +337,8 @@ def _is_muon(node: PyTree) -> bool:
 
 
 def _first_links(state: optax.PartitionState) -> dict[Any, Any]:
-    chains = {name: masked.inner_state for name, masked in state.inner_states.items()}
-    return {name: chain[0] for name, chain in chains.items() if type(chain) is tuple and chain}
+    states = {name: masked.inner_state for name, masked in state.inner_states.items()}
+    return {name: chain[0] for name, chain in states.items() if type(chain) is tuple and chain}
 
 
 def groups_in(tree: PyTree) -> dict[str, tuple[str, ...]]:

@@ -93,7 +93,9 @@ def _applied(square: jax.Array, x: jax.Array, tall: bool) -> jax.Array:
     return jnp.einsum("bkj,bij->bki", x, square) if tall else jnp.einsum(_SQUARES, square, x)
 
 
-def _advance(algebra: _Algebra, x: jax.Array, gram: jax.Array, steps: Sequence[jax.Array]) -> Any:
+def _advance(
+    algebra: _Algebra, x: jax.Array, gram: jax.Array, steps: Sequence[jax.Array]
+) -> jax.Array:
     """One step or a pair, with a single product by `x`."""
     factor = algebra.factor(gram, steps[0])
     if len(steps) == 2:

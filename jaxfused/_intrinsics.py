@@ -87,8 +87,8 @@ def _once(bits: jax.Array) -> jax.Array:
 
 
 _named_position = named("position", _position, static=(0, 1))  # No operand for `vmap` to change.
-# These uint32, computed once for all their uses. XLA may otherwise compute a value again for each
-# use, with other fused multiply-adds. The high and low bits of a weight would then disagree.
+# The identity on uint32, after which XLA has to keep the value. Otherwise it may compute it again
+# for each use, with other fused multiply-adds, and a weight's high and low bits would disagree.
 once = named("once", _once)
 
 

@@ -20,8 +20,8 @@ from jaxfused.pallas.multi_tensor import ops
 @dataclasses.dataclass(eq=False, slots=True)
 class Variable:
     aval: Aval
-    made_by: "Operation | None" = None
-    users: list["Operation"] = dataclasses.field(default_factory=list)  # Dead code is none.
+    made_by: "Statement | None" = None
+    users: list["Statement"] = dataclasses.field(default_factory=list)  # Dead code is none.
     literal: Any = None
     is_kept: bool = False  # Whether the program, or a loop's body, returns it.
 
@@ -30,7 +30,7 @@ Around = tuple[tuple[Equation, list[Variable]], ...]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Operation:
+class Statement:
     """An equation. One that runs a jaxpr stands for each of its results, with the body's as input.
 
     `around` holds the loops, branches and `shard_map`s that it is in, with their operands.
@@ -52,7 +52,7 @@ class Operation:
 
 
 def _walk(
-    jaxpr: Jaxpr, args: Sequence[Variable], around: Around, found: list[Operation]
+    jaxpr: Jaxpr, args: Sequence[Variable], around: Around, found: list[Statement]
 ) -> list[Any]:
     env = dict(zip(reversed(jaxpr.invars), reversed(args), strict=False))
 
@@ -62,9 +62,9 @@ def _walk(
         return env.get(atom) or env.setdefault(atom, Variable(atom.aval))
 
     def add(eqn: Equation, inputs: Sequence[Variable], results: Sequence[Any]) -> None:
-        found.append(operation := Operation(len(found), eqn, list(inputs), [], around))
-        operation.outputs = [Variable(var.aval, operation) for var in results]
-        env.update(zip(results, operation.outputs, strict=True))
+        found.append(statement := Statement(len(found), eqn, list(inputs), [], around))
+        statement.outputs = [Variable(var.aval, statement) for var in results]
+        env.update(zip(results, statement.outputs, strict=True))
 
     for eqn in jaxpr.eqns:
         name, inputs, inner = eqn.primitive.name, list(map(read, eqn.invars)), jaxprs.bodies(eqn)
@@ -82,22 +82,22 @@ def _walk(
     return list(map(read, jaxpr.outvars))
 
 
-def _operations(jaxpr: Jaxpr) -> list[Operation]:
+def _statements(jaxpr: Jaxpr) -> list[Statement]:
     """Those that the results depend on, in order."""
-    found: list[Operation] = []
+    found: list[Statement] = []
     for result in _walk(jaxpr, (), (), found):
         result.is_kept = True
     live = []
-    for operation in reversed(found):
-        if any(x.is_kept or x.users for x in operation.outputs):
-            live.append(operation)
-            for variable in operation.inputs:
-                variable.users.append(operation)
+    for statement in reversed(found):
+        if any(x.is_kept or x.users for x in statement.outputs):
+            live.append(statement)
+            for variable in statement.inputs:
+                variable.users.append(statement)
     return live[::-1]
 
 
 # It gets its mark, which hands on its first input, and raises. Equal rules must compare equal.
-Rule = Callable[[Operation], None]
+Rule = Callable[[Statement], None]
 
 watched_p = core.Primitive("jaxfused_watched")
 
@@ -117,9 +117,9 @@ def check(ctx: mlir.LoweringRuleContext) -> None:
         return
     checked.append(True)
     around = surroundings.read(ctx)
-    for operation in _operations(around.levels[0].jaxpr) if around else ():
-        if operation.eqn.primitive is watched_p:
-            operation.eqn.params["rule"](operation)
+    for statement in _statements(around.levels[0].jaxpr) if around else ():
+        if statement.eqn.primitive is watched_p:
+            statement.eqn.params["rule"](statement)
 
 
 def _lower(

@@ -1,8 +1,8 @@
 """Reads and rewrites jaxprs, alike on JAX versions with and without a `ClosedJaxpr` class."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,20 @@ def bind(eqn: Equation, inputs: Sequence[Operand]) -> list[Operand]:
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
+
+
+def settings(eqn: Equation) -> Hashable:
+    """All of an equation but its variables. It can be hashed if all its parameters can."""
+    return eqn.primitive, tuple(eqn.params.items()), eqn.ctx
+
+
+class ManualAxes(NamedTuple):
+    names: Container[Hashable]
+    are_checked: bool  # Whether types say which arrays vary along them.
+
+
+def manual_axes(shard_map: Equation) -> ManualAxes:
+    return ManualAxes(shard_map.params["newly_manual_axes"], shard_map.params["check_vma"])
 
 
 def donated_to_calls(jaxpr: Jaxpr) -> list[int]:

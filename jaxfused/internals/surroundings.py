@@ -88,7 +88,8 @@ def _trial() -> bool:
     mlir.register_lowering(trial_p, lower, cacheable=False)
     split = NamedSharding(AbstractMesh((2,), ("x",), (AxisType.Auto,)), PartitionSpec("x"))
     x = jax.ShapeDtypeStruct((2,), jnp.float32, sharding=split)
-    with contexts.top_level(), jax.disable_jit(False):
+    # Either of these would change the program: JAX donates nothing while it looks for NaN.
+    with contexts.top_level(), jax.disable_jit(False), jax.debug_nans(False):
         traced = jax.jit(program, donate_argnums=1, out_shardings=split).trace(x, x)
         traced.lower(lowering_platforms=("cpu",))
     (seen,) = found

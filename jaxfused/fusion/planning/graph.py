@@ -185,7 +185,7 @@ class Builder:
     def keep(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         # Equations without inputs are not merged: `jnp.empty` and the like want their own buffer.
         merges = (inputs or ops.of(eqn) is ops.POSITION) and not _draws_without_a_key(eqn)
-        key = (eqn.primitive, tuple(eqn.params.items()), eqn.ctx, *inputs) if merges else object()
+        key = (jaxprs.settings(eqn), *inputs) if merges else object()
         try:
             outputs = self._known.setdefault(key, [])
         except TypeError:  # A parameter is unhashable.

@@ -52,7 +52,8 @@ def register(
             the function in `lax` that has the primitive's name.
         library: Its name in MLIR's math dialect, which the kernel then calls in place of
             `function`. Give it for a primitive that not every JAX lowers for Mosaic GPU.
-        params: Those of the equation's parameters that `function` takes, as keywords.
+        params: Those of the equation's parameters that `function` takes, as keywords. A `library`
+            operation takes none.
         widens: Whether 16-bit floats are computed in float32 and rounded, since only some cards
             have 16-bit arithmetic. An operation that only moves bits needs none of that.
     """
@@ -66,6 +67,7 @@ def register(
         return len({*operands, result} - (BOOLS - {operands[0]})) == 1 and operands[0] in dtypes
 
     name = key if isinstance(key, str) else key.name
+    assert not (library and params), f"the library's {name} would ignore {params}"
     function = function or getattr(lax, name, None)
     OPERATIONS[key] = Operation(name, accepts, function, library, params, widens)
     return OPERATIONS[key]

@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
-from jaxfused.fusion.watch import Operation, Variable
+from jaxfused.fusion.watch import Statement, Variable
+from jaxfused.internals import jaxprs
 
 # These hand on the numbers of their first input.
 _PASS_THROUGH = {
@@ -61,9 +62,9 @@ class _Use(enum.IntEnum):
     CHANGED = 2
 
 
-def _use_after(operation: Operation, uses: Mapping[Variable, _Use]) -> _Use:
-    name, use = operation.name, max(uses[x] for x in operation.inputs if x in uses)
-    if name in _PASS_THROUGH | _CHOICES or (name == "mul" and any(map(_is_flag, operation.inputs))):
+def _use_after(statement: Statement, uses: Mapping[Variable, _Use]) -> _Use:
+    name, use = statement.name, max(uses[x] for x in statement.inputs if x in uses)
+    if name in _PASS_THROUGH | _CHOICES or (name == "mul" and any(map(_is_flag, statement.inputs))):
         return use
     return _Use.SHIFTED if name == "add" and use is _Use.EXACT else _Use.CHANGED
 
@@ -73,7 +74,8 @@ def _ends(update: Variable, param: Variable) -> set[_Use]:
 
     It is followed through elementwise work. After any other operation nothing is known of it.
     """
-    uses, applied, todo = dict[Variable, _Use](), set[_Use](), list[tuple[int, Operation]]()
+    uses, todo = dict[Variable, _Use](), list[tuple[int, Statement]]()
+    applied, unknown = set[_Use](), set[_Use]()
 
     def reach(variable: Variable, use: _Use) -> None:
         if variable not in uses and _size(variable) >= _size(update) and not _is_bool(variable):
@@ -83,14 +85,18 @@ def _ends(update: Variable, param: Variable) -> set[_Use]:
 
     reach(update, _Use.EXACT)
     while todo:
-        _, operation = heapq.heappop(todo)
-        if operation.name == "add" and _source(param) in map(_source, operation.inputs):
-            applied.update(uses[x] for x in operation.inputs if x in uses)
-        elif operation.name in _PASS_THROUGH | _CHOICES or operation.is_elementwise:
-            for result in operation.outputs:
-                reach(result, _use_after(operation, uses))
+        _, statement = heapq.heappop(todo)
+        if statement.name == "add" and _source(param) in map(_source, statement.inputs):
+            applied.update(uses[x] for x in statement.inputs if x in uses)
+        elif statement.name in _PASS_THROUGH | _CHOICES or statement.is_elementwise:
+            for result in statement.outputs:
+                reach(result, _use_after(statement, uses))
+        elif any(_size(result) >= _size(update) for result in statement.outputs):
+            unknown.update(uses[x] for x in statement.inputs if x in uses)
     if applied:
         return applied
+    if _Use.EXACT in unknown:
+        return {_Use.EXACT}  # That may be how it is applied, as by `param.at[rows].add(update)`.
     if any(use is _Use.SHIFTED and x.aval.dtype == param.aval.dtype for x, use in uses.items()):
         return {_Use.EXACT}  # It went into a parameter that the step had worked on.
     return {use for variable, use in uses.items() if variable.is_kept}
@@ -103,7 +109,7 @@ class AppliedUnchanged:
     wrapper: str
     path: str
 
-    def __call__(self, mark: Operation) -> None:
+    def __call__(self, mark: Statement) -> None:
         if (ends := _ends(mark.outputs[0], mark.inputs[1])) and _Use.EXACT not in ends:
             raise ValueError(
                 f"The update of `params{self.path}` is changed after `{self.wrapper}`, by a later "
@@ -117,7 +123,7 @@ def _is_computed(variable: Variable) -> bool:
     return _source(variable).made_by is not None
 
 
-def _history(variable: Variable) -> Iterator[Operation]:
+def _history(variable: Variable) -> Iterator[Statement]:
     """The work that led to an array without changing its size, and to the flags that it used."""
     todo, seen = [variable], {variable}
     while todo:
@@ -136,7 +142,7 @@ def _keeps_bad_gradients(total: Variable) -> bool:
     return not any(x.name in ("is_finite", "jaxfused_watched") for x in _history(total))
 
 
-def not_accumulated(mark: Operation) -> None:
+def not_accumulated(mark: Statement) -> None:
     """For a gradient that the guard judges."""
     if any(eqn.primitive.name == "cond" and _is_computed(x[0]) for eqn, x in mark.around):
         return  # As with `should_skip_update_fn`, which may keep bad gradients out of the sum.
@@ -155,13 +161,12 @@ class ReplicationIsKnown:
 
     axes: tuple[Hashable, ...]
 
-    def __call__(self, mark: Operation) -> None:
-        maps = [eqn.params for eqn, _ in mark.around if eqn.primitive.name == "shard_map"]
-        if not maps or not maps[-1]["check_vma"]:
+    def __call__(self, mark: Statement) -> None:
+        maps = [jaxprs.manual_axes(x) for x, _ in mark.around if x.primitive.name == "shard_map"]
+        if not maps or not maps[-1].are_checked:
             return
-        for params in maps:
-            axes = [axis for axis in self.axes if axis in params["newly_manual_axes"]]
-            if axes and not params["check_vma"]:
+        for names, are_checked in maps:
+            if not are_checked and (axes := [axis for axis in self.axes if axis in names]):
                 raise ValueError(
                     f"`axis_name` holds {axes[0]!r}, of a `shard_map` with `check_vma=False`, but "
                     "one inside it has `check_vma=True`. Every leaf there passes for replicated, "

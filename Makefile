@@ -12,7 +12,8 @@ EXTRAS := dev$(if $(CUDA),$(comma)$(CUDA))
 READY := $(VENV)/.ready-$(CUDA)$(JAX)
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
-ROUTES ?= tests/fusion tests/pallas tests/compiled
+ROUTES ?= tests/fusion tests/pallas tests/internals tests/compiled tests/test_explain.py \
+	tests/test_intrinsics.py
 
 .PHONY: setup demo test test-routes test-optax test-package lint check bench
 

@@ -9,7 +9,7 @@ import pytest
 import jaxfused
 from jaxfused.pallas import probe
 from jaxfused.pallas.multi_tensor import ops
-from tests.pallas import test_ops
+from tests.pallas.multi_tensor import test_ops
 from tests.support import hlo
 from tests.support.backends import lower_for_cuda, optax_step
 from tests.support.compile_only import CARDS, compile_for, compile_lowered, placed

@@ -28,17 +28,17 @@ KEY = """
 import numpy
 from jax._src import cache_key
 from jax.extend import backend
-from jaxfused.pallas import cards, probe
+from jaxfused.pallas import devices, probe
 
-cards.is_hopper, probe.product_failure = lambda *_: True, lambda: None
+devices.is_hopper, probe.product_failure = lambda *_: True, lambda: None
 for side in sys.argv[1:]:
     lowered = jitted((int(side),) * 2).lower(lowering_platforms=("cuda",))
 text, options = lowered.as_text(), backend.get_compile_options(1, 1)
 assert "multi_tensor" in text and "symmetric_product_mosaic" in text
 print(jaxfused.__file__)
 print(hashlib.sha256(text.encode()).hexdigest(), ".py" in text)
-devices = numpy.array(jax.devices())
-print(cache_key.get(lowered.compiler_ir(), devices, options, backend.get_backend()))
+cpus = numpy.array(jax.devices())
+print(cache_key.get(lowered.compiler_ir(), cpus, options, backend.get_backend()))
 """
 
 LATE = """

@@ -168,7 +168,8 @@ def test_memcheck_is_clean_for_symmetric_products(memcheck):
 
 ONE_ELEMENT_TOO_FAR = """
 import jax, jaxfused
-from jaxfused.pallas import memory, probe
+from jaxfused.pallas import probe
+from jaxfused.pallas.multi_tensor import memory
 assert probe.failure() is None
 memory.last_count = lambda size, tiling, right=memory.last_count: right(size, tiling) + 1
 print(jaxfused.fuse_fn(lambda x: x + 1, implementation="pallas")(jax.numpy.ones(1025)))

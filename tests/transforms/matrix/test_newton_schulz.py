@@ -15,6 +15,7 @@ import jaxfused
 from jaxfused import _intrinsics
 from jaxfused.fusion.planning import graph
 from jaxfused.internals import jaxprs
+from jaxfused.transforms.matrix import batches
 from tests.support import references as ref
 from tests.support.backends import first_step
 
@@ -195,13 +196,13 @@ def test_float64_keeps_its_range_with_a_narrow_iteration(x64, scale):
     ref.assert_close(got, ref.numpy_newton_schulz(x), 1e-4)
 
 
-@pytest.mark.parametrize(("cap", "batches"), [(2**28, {5}), (3 * 128, {2, 3}), (1, {1})])
-def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, batches):
+@pytest.mark.parametrize(("cap", "lengths"), [(2**28, {5}), (3 * 128, {2, 3}), (1, {1})])
+def test_matrices_of_one_shape_are_batched_up_to_the_cap(monkeypatch, cap, lengths):
     monkeypatch.setattr(batches, "_BATCH_BYTES", cap)
     grads, run = ref.draw([(4, 8)] * 5), orthogonalized()
     equations = jaxprs.equations(jax.make_jaxpr(run)(grads))
     products = [x.outvars[0].aval for x in equations if x.primitive.name == "dot_general"]
-    assert {x.shape[0] for x in products} == batches
+    assert {x.shape[0] for x in products} == lengths
     ref.assert_close(jax.jit(run)(grads), jax.tree.map(ref.numpy_newton_schulz, grads))
 
 

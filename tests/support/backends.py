@@ -6,6 +6,7 @@ import jax
 import optax
 from jax.extend import core
 
+import jaxfused
 from jaxfused.fusion import report
 from jaxfused.internals import jaxprs
 from tests.support import compile_only, hlo
@@ -102,6 +103,10 @@ def optax_step(tx):
         return optax.apply_updates(params, updates), state
 
     return step
+
+
+def by_step(tx, **options):
+    return lambda params, state, grads: jaxfused.step(tx, grads, state, params, **options)
 
 
 def first_step(tx):

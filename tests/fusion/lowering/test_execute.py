@@ -1,4 +1,4 @@
-"""Reductions, conditionals, the order of passes, and the work that is left to XLA."""
+"""Plans that are compiled and run: conditionals, several stages, and work that is left to XLA."""
 
 import functools
 
@@ -14,10 +14,11 @@ from jax import lax
 
 import jaxfused
 from tests.support import references as ref
-from tests.support.backends import Backend, kernel_aliases, lower_for_cuda, optax_step
+from tests.support.backends import lower_for_cuda, optax_step
 from tests.support.fusing import check
+from tests.support.optimizers import clip_adamw
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+check_forced = functools.partial(check, implementation="pallas")
 
 
 def leaves(*shapes, **options):
@@ -26,76 +27,6 @@ def leaves(*shapes, **options):
 
 def bytes_moved(kernels):
     return sum(launch.bytes_moved for launch in kernels.launches)
-
-
-def reductions(xs):
-    """The identity of each matters: every element is far from zero, on one side."""
-    return [
-        (jnp.max(-x), jnp.min(x), jnp.sum(x > 3), jnp.all(x > 0), jnp.any(x < 0), jnp.any(x > 6))
-        for x in xs
-    ], jnp.min(jnp.stack([jnp.min(x + x) for x in xs]))
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64", "int32", "uint32"])
-def test_every_reduction_is_exact_on_ragged_leaves(kernels, dtype):
-    with jax.enable_x64(dtype == "float64"):
-        xs = [jnp.asarray(np.arange(n) % 5 + 2, dtype).at[-1].set(1 + n % 7) for n in (3, 20000)]
-
-        def fn(xs):
-            if dtype == "uint32":
-                return [(jnp.max(x), jnp.min(x), jnp.sum(x)) for x in xs]
-            if dtype == "int32":
-                return [(jnp.max(0 - x), jnp.min(x), jnp.sum(x), jnp.all(x > 0)) for x in xs]
-            return reductions(xs)
-
-        ref.assert_same_bits(kernels.run(jaxfused.fuse_fn(fn), xs, launches=1), fn(xs))
-        assert dtype == "float64" or not kernels.not_fused  # There, booleans are counted in int64.
-
-
-def test_every_reduction_lowers_for_cuda():
-    lowered = lower_for_cuda(jax.jit(jaxfused.fuse_fn(reductions)), leaves((3,), (4,)))
-    assert kernel_aliases(lowered) == [0]
-
-
-@pytest.mark.gpu  # On a CPU, XLA's own maximum loses a NaN.
-def test_a_nan_anywhere_reaches_a_maximum_and_a_minimum():
-    fn = jaxfused.fuse_fn(lambda x: (jnp.max(x), jnp.min(x), jnp.all(jnp.isfinite(x))))
-    x = jnp.ones(20000)
-    run = Backend("gpu").compile(fn, x, launches=1)
-    for position in 0, 1, 130, 8191, 8192, 19999:
-        np.testing.assert_array_equal(run(x.at[position].set(jnp.nan)), [np.nan, np.nan, False])
-
-
-def test_reductions_of_different_kinds_are_not_merged(kernels):
-    def fn(x, y, z):
-        bits = jnp.min(x.astype(bool) * 6) & jnp.min(y.astype(bool) * 3)
-        return jnp.maximum(jnp.sum(x), jnp.max(y)) + jnp.min(z), bits
-
-    check(kernels, fn, *leaves((5,), (6,), (7,)))
-
-
-def test_an_inner_product_is_a_sum_over_the_leaf(kernels):
-    def fn(xs, ys):
-        return optax.tree.vdot(xs, ys), optax.tree.norm(xs, jnp.inf), jnp.sum(xs[0].ravel())
-
-    check(kernels, fn, leaves((5, 6), (7,)), leaves((5, 6), (7,), seed=1))
-    assert not kernels.not_fused
-
-
-def test_an_inner_product_keeps_the_order_of_its_elements(kernels):
-    def fn(x, y):
-        crossed = jnp.tensordot(x, y, ((0, 1), (1, 0)))
-        return (
-            crossed,
-            jnp.vdot(x.T, y),
-            jnp.vdot(x.ravel("F"), y),
-            jnp.vdot(x.reshape(4, 9), y),
-            x + y,
-        )
-
-    expected = fn(*leaves((6, 6), (6, 6)))
-    forced = jaxfused.fuse_fn(fn, implementation="pallas")
-    ref.assert_close(kernels.run(forced, *leaves((6, 6), (6, 6))), expected)
 
 
 @hypothesis.given(st.lists(st.integers(0, 3), min_size=2, max_size=5))
@@ -195,13 +126,6 @@ def test_a_schedules_table_does_not_keep_a_guard_off_the_kernels(emulated, sched
     assert [x.in_place for x in emulated.launches if x.elements == 2000] == [0, 3]
 
 
-def test_a_stack_of_bfloat16_scalars_is_not_summed_one_by_one(emulated):
-    def fn(x):
-        return lax.reduce_sum(jnp.stack([jnp.max(x)] * 600), (0,))
-
-    check(emulated, fn, jnp.ones(3, "bfloat16"))
-
-
 def test_an_optimizer_in_a_cond_that_stays_says_why_it_misses(emulated):
     def wrap(library):
         return optax.conditionally_transform(library.adam(0.1), lambda count: count % 2 == 0)
@@ -281,3 +205,89 @@ def test_a_barrier_does_not_hide_where_a_result_belongs(kernels):
 
     kernels.compile(step, params, tx.init(params), grads, launches=1, donate=(0, 1))
     assert kernels.launches[0].in_place == 5
+
+
+def test_scalars_that_differ_by_leaf_share_a_launch(kernels):
+    def fn(xs, flag, count):
+        scaled = [x * 0.5**i + jnp.sum(x * x, keepdims=True) for i, x in enumerate(xs)]
+        return [jnp.where(flag, x, 0) * count.astype("float32") for x in scaled]
+
+    leaves = list(ref.draw([(50,), (60,), (70,)]).values())
+    check_forced(kernels, fn, leaves, jnp.array(True), jnp.int32(3), launches=2)
+
+
+def test_other_work_stays_on_xla_between_launches(kernels):
+    check_forced(
+        kernels,
+        lambda x: jnp.tanh(jnp.cumsum(x * 2, axis=0)) + x,
+        *ref.draw([(9, 9)]).values(),
+        launches=2,
+    )
+
+
+@pytest.mark.filterwarnings("ignore:On plain XLA.*bool")
+def test_boolean_arrays_that_reach_memory_stay_on_xla(kernels):
+    def fn(x, mask):
+        positive = x > 0
+        return positive, jnp.where(positive & mask, x, 2 * x), jnp.where(x < 1, x, 0)
+
+    (x,) = ref.draw([(40,)]).values()
+    check_forced(kernels, fn, x, jnp.arange(40) % 2 == 0)
+
+
+def test_constants_inputs_and_repeats_can_be_results(kernels):
+    table = np.arange(6, dtype="float32")
+
+    def fn(x):
+        y = x * table
+        return x, y, y, jnp.ones_like(x) * 3, jnp.sum(jnp.ones_like(x)), table
+
+    check_forced(kernels, fn, jnp.ones(6), launches=1)
+
+
+def test_one_array_in_the_work_of_many_leaves(kernels):
+    common, *leaves = ref.draw([(30,)] * 61).values()
+    check_forced(kernels, lambda c, xs: [x * c for x in xs], common, leaves)
+    assert max(len(launch.reads) for launch in kernels.launches) <= 24
+
+
+def test_frozen_leaves_cost_no_pass(kernels):
+    params, gradients = ref.problem([(40,), (50,)])
+    tx = optax.partition(
+        {0: optax.set_to_zero(), 1: optax.sgd(0.1)}, dict(zip(params, (0, 1), strict=True))
+    )
+    got = kernels.train(jaxfused.fuse(tx, implementation="pallas"), params, gradients, launches=1)
+    ref.assert_close(got, ref.with_optax(tx, params, gradients))
+    assert kernels.launches[0].elements == 50
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_state_that_a_later_stage_reads_again(kernels, dtype):
+    params, gradients = ref.problem([(300,), (20, 30)], grad_dtype="float32")
+    tx = optax.chain(jaxfused.scale_by_adam(mu_dtype=dtype), optax.clip_by_global_norm(1.0))
+    theirs = optax.chain(optax.scale_by_adam(mu_dtype=dtype), optax.clip_by_global_norm(1.0))
+    got = kernels.train(jaxfused.fuse(tx, implementation="pallas"), params, gradients, launches=2)
+    ref.assert_close(got, ref.with_optax(theirs, params, gradients), ref.TOLERANCE[dtype])
+
+
+def test_the_callers_arrays_never_change(backend):
+    (shared,) = ref.draw([(3000,)]).values()
+    params, tx = {"a": shared, "b": shared}, clip_adamw(backend.implementation)
+    state, before = tx.init(params), np.array(shared)
+
+    def step_and_read_again(params, state, grads):
+        return optax_step(tx)(params, state, grads), params["a"] + 1
+
+    def tied(x, state):
+        return optax_step(tx)({"a": x, "b": x}, state, {"a": x, "b": x})
+
+    expected = ref.with_optax(ref.optax_clip_adamw(), params, [params])
+    ref.assert_close(
+        backend.run(step_and_read_again, params, state, params), (expected, before + 1)
+    )
+    ref.assert_close(
+        backend.run(step_and_read_again, jax.tree.map(jnp.copy, params), state, params, donate=0),
+        (expected, before + 1),
+    )
+    ref.assert_close(backend.run(tied, shared, state), expected)
+    ref.assert_same_bits((shared, state), (before, tx.init(params)))

@@ -1,7 +1,5 @@
-"""The symmetric product: its tiles, its values, and when it takes its kernel."""
+"""The symmetric product's primitive: when it takes its kernel, and under JAX's transformations."""
 
-import functools
-import itertools
 import warnings
 
 import jax
@@ -16,78 +14,11 @@ from optax.contrib import MuonDimensionNumbers
 import jaxfused
 from jaxfused.fusion import report
 from jaxfused.fusion.lowering.symmetric import symmetric_product
-from jaxfused.pallas import devices, probe, symmetric
-from jaxfused.pallas.symmetric import TILE, Form, reference
+from jaxfused.pallas import devices, probe
+from jaxfused.pallas.symmetric import TILE, Form
 from tests.support import meshes
 from tests.support import references as ref
 from tests.support.backends import first_step, lower_for_cuda
-
-
-@pytest.mark.parametrize("across", [1, 2, 3, 6, 7, 64])
-def test_the_tiles_hold_each_mirrored_pair_once(across):
-    side = across * TILE
-    placed = [sorted(symmetric.place(i, side)) for i in range(symmetric.count_tiles(side))]
-    assert sorted(placed) == list(
-        map(list, itertools.combinations_with_replacement(range(across), 2))
-    )
-
-
-def operands(form, batch, side, length):
-    """Different `x` and `y` with a symmetric product, and an addend. All sums of them are exact."""
-    rng = np.random.default_rng(0)
-    x = rng.integers(-1, 2, (batch, side, length)).astype(np.float64)
-    y = x * rng.integers(-2, 3, (batch, 1, length))
-    product, half = x @ y.mT, rng.integers(-3, 4, (batch, side, side))
-    laid_out = {Form.ROWS: (x, y), Form.COLUMNS: (x.mT, y.mT), Form.PLAIN: (x, y.mT)}[form]
-    return *laid_out, half + half.mT, product
-
-
-def check_exact(kernels, form, dtype, sizes, with_addend):
-    x, y, addend, product = operands(form, *sizes)
-    expected = 0.5 * product - 3 * np.eye(sizes[1]) + 2 * addend * with_addend
-    x, y, addend = (jnp.asarray(array.astype(dtype)) for array in (x, y, addend))
-    args = x, y, jnp.array([0.5, -3, 2]), *[addend] * with_addend
-    run = kernels.compile(functools.partial(symmetric_product, form.value), *args, launches=0)
-    assert kernels.products == 1
-    for _ in range(3):  # A race would not show every time.
-        np.testing.assert_array_equal(np.float32(run(*args)), np.float32(expected.astype(dtype)))
-
-
-@pytest.mark.parametrize("form", Form)
-@pytest.mark.parametrize(
-    ("dtype", "sizes", "with_addend"),
-    [(jnp.float16, (2, 384, 64), True), (jnp.bfloat16, (1, 256, 448), False)],
-)
-def test_every_element_is_exact(kernels, few_tiles, form, dtype, sizes, with_addend):
-    check_exact(kernels, form, dtype, sizes, with_addend)
-
-
-@pytest.mark.parametrize("kernels", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("form", Form)
-@pytest.mark.parametrize("sizes", [(700, 128, 128), (12, 768, 192), (5, 2048, 1024)], ids=str)
-def test_every_element_is_exact_on_a_full_card(kernels, few_tiles, form, sizes):
-    check_exact(kernels, form, jnp.bfloat16, sizes, with_addend=True)
-
-
-def test_a_tile_stands_in_for_its_mirror_image(kernels, few_tiles):
-    x = np.zeros((1, 2 * TILE, 2 * TILE), np.float16)
-    x[0, 3, TILE + 5] = 7
-    args = x, np.eye(2 * TILE, dtype=x.dtype)[None], jnp.array([1.0, 0, 0])
-    got = kernels.run(functools.partial(symmetric_product, Form.PLAIN.value), *args, launches=0)
-    np.testing.assert_array_equal(got, x + x.mT)
-
-
-def test_only_a_right_product_passes_the_probe():
-    def without_addend(form, x, y, factors, *addend):
-        return reference.run(form, x, y, factors)
-
-    def without_mirror(*args):
-        return jnp.triu(reference.run(*args))
-
-    cpu = jax.devices("cpu")[0]
-    assert probe.try_product(reference.run, cpu) is None
-    assert "wrong result" in probe.try_product(without_addend, cpu)
-    assert "wrong result" in probe.try_product(without_mirror, cpu)
 
 
 @pytest.fixture
@@ -213,6 +144,6 @@ def test_vmap_and_derivatives_are_those_of_the_formula(few_tiles):
         mapped = jax.vmap(fn, in_axes=1)
         return jax.jit(lambda x: (mapped(x), jax.grad(lambda x: mapped(x)[1, 0, 2, 3])(x)))
 
-    x = jnp.float16(operands(Form.ROWS, 2, TILE, 64)[0])[None]
+    x = jnp.float16(np.random.default_rng(0).integers(-1, 2, (1, 2, TILE, 64)))  # Sums are exact.
     jax.tree.map(np.testing.assert_array_equal, transformed(ours)(x), transformed(formula)(x))
     np.testing.assert_array_equal(ours(x[0]), formula(x[0]))

@@ -1,5 +1,6 @@
 """`update` followed by `apply_updates`: when it reaches the kernels, and what a miss does."""
 
+import functools
 import warnings
 
 import jax
@@ -11,7 +12,6 @@ from jax import lax
 from jax.experimental import checkify
 
 import jaxfused
-from jaxfused.internals import tracers
 from tests.support import references as ref
 from tests.support.backends import optax_step
 from tests.support.optimizers import clip_adamw
@@ -257,65 +257,6 @@ def test_none_and_static_leaves(kernels):
     assert ref.types(new_state) == ref.types(state)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int4", "int8", "float8_e4m3fn", "int32", "bfloat16"])
-def test_a_gradient_cast_from_any_dtype(kernels, dtype):
-    tx, source = clip_adamw(), np.array([1, 0, 1, 1]).astype(jnp.dtype(dtype))
-
-    def step(params, state, source):
-        return optax_step(tx)(params, state, source.astype("float32"))
-
-    got = kernels.run(step, jnp.ones(4), tx.init(jnp.ones(4)), source, launches=2)
-    ref.assert_close(
-        got, ref.with_optax(ref.optax_clip_adamw(), jnp.ones(4), [source.astype("float32")])
-    )
-    assert kernels.launches[0].reads == (dtype if dtype in ("int32", "bfloat16") else "float32",)
-
-
-@pytest.mark.parametrize("clip", [jaxfused.clip_by_global_norm, optax.clip_by_global_norm])
-@pytest.mark.parametrize("cast", [True, False])
-def test_casts_scalings_and_clips_never_reach_memory(kernels, standard_promotion, clip, cast):
-    grads = optax.tree.cast(GRADS, "bfloat16")
-
-    def prepare(grads, scale):
-        return jax.tree.map(lambda g: (g.astype("float32") if cast else g) / scale, grads)
-
-    tx = optax.chain(clip(1.0), jaxfused.adamw(0.1))
-
-    def step(params, state, grads, scale):
-        return optax_step(tx)(params, state, prepare(grads, scale))
-
-    got = kernels.run(step, PARAMS, tx.init(PARAMS), grads, 4.0)
-    expected = ref.with_optax(ref.optax_clip_adamw(), PARAMS, [prepare(grads, 4.0)])
-    ref.assert_close(got, expected, 1e-5 if cast else 3e-2)
-    assert sorted(kernels.launches[-1].reads) == ["bfloat16"] + ["float32"] * 3
-    # The gradient that the kernels read is the argument itself: they do the division too.
-    eqns = jax.make_jaxpr(step)(PARAMS, tx.init(PARAMS), grads, 4.0).jaxpr
-    last = [e for e in eqns.eqns if e.primitive.name == "jaxfused"][-1]
-    assert all(v in eqns.invars for v in last.invars if v.aval.size > 1)
-
-
-def test_a_narrowed_gradient_is_read_narrow(emulated):
-    tx = jaxfused.adam(0.1)
-    emulated.run(
-        lambda p, s, g: optax_step(tx)(p, s, optax.tree.cast(g, "bfloat16")), *arguments(tx)
-    )
-    assert "bfloat16" in emulated.launches[0].reads
-
-
-@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-def test_a_cast_inside_a_nested_call_is_reported(emulated, wrap):
-    tx = clip_adamw()
-
-    def step(params, state):
-        loss = wrap(lambda p: jnp.sum(jnp.sin(p.astype("bfloat16"))))
-        return optax_step(tx)(params, state, jax.grad(loss)(params))
-
-    params = jnp.ones((4, 4))
-    with pytest.warns(jaxfused.NotFusedWarning, match="nested `jit`"):
-        new, _ = emulated.run(step, params, tx.init(params), launches=2)
-    np.testing.assert_allclose(new, 0.9, rtol=1e-4)
-
-
 @pytest.mark.parametrize("order", ["before", "after", "fused"])
 def test_a_logged_norm_shares_the_clips_pass(kernels, order):
     tx = jaxfused.fuse(clip_adamw()) if order == "fused" else clip_adamw()
@@ -375,28 +316,6 @@ def test_disable_jit_shows_values_to_python():
     ref.assert_close(got, ref.with_optax(ref.optax_clip_adamw(lambda _: 0.1), PARAMS, [GRADS]))
 
 
-def test_the_self_check_passes():
-    assert tracers.can_be_followed()
-
-
-def test_if_the_self_check_fails_update_takes_xla_and_step_the_kernels(emulated, monkeypatch):
-    monkeypatch.delattr(tracers.pe, "DynamicJaxprTracer")
-    tracers.can_be_followed.cache_clear()
-    tx = jaxfused.adam(0.1)
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            updated = emulated.train(tx, PARAMS, [GRADS], launches=0)
-            stepped = emulated.run(
-                lambda p, s, g: jaxfused.step(tx, g, s, p), *arguments(tx), launches=1
-            )
-    finally:
-        tracers.can_be_followed.cache_clear()
-    assert ["cannot follow" in str(w.message) for w in caught] == [True]
-    expected = ref.with_optax(optax.adam(0.1), PARAMS, [GRADS])
-    ref.assert_close((updated, stepped), (expected, expected))
-
-
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -439,3 +358,14 @@ def test_a_transformation_may_change_the_dicts_it_is_given():
     )
     np.testing.assert_allclose(jaxfused.step(tx, params, tx.init(params), params)[0]["w"], 0.75)
     np.testing.assert_allclose(params["w"], 1)
+
+
+def test_a_decorated_update_gets_the_extra_arguments_that_it_takes():
+    def scale(updates, state, params=None, *, value=1.0):
+        return updates * value, state
+
+    plain, x = optax.identity().update, jnp.ones(2)
+    for update, expected in (scale, 3), (plain, 1):
+        decorated = functools.wraps(plain)(lambda *args, f=update, **kwargs: f(*args, **kwargs))
+        tx = jaxfused.fuse(optax.GradientTransformation(lambda _: (), decorated))
+        assert tx.update(x, (), x, value=3.0)[0].tolist() == [expected] * 2

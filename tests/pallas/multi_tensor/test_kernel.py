@@ -160,7 +160,7 @@ def test_memcheck_is_clean_for_groups(memcheck):
 
 @pytest.mark.usefixtures("few_tiles")
 def test_memcheck_is_clean_for_symmetric_products(memcheck):
-    tests = "tests/fusion/lowering/test_symmetric.py::test_every_element_is_exact"
+    tests = "tests/pallas/symmetric/test_kernel.py::test_every_element_is_exact"
     output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu")
     assert "6 passed" in output, output[-3000:]
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]

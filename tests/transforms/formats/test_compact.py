@@ -1,4 +1,4 @@
-"""`compact`, and the conversion to and from all formats."""
+"""`compact`: moments in 8 or 16 bits."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxfused import compact, from_compact, to_compact
 from jaxfused.bench import trees
 from tests.support import references as ref
 from tests.support.backends import optax_step
-from tests.support.formats import distance, numpy_moments, rounded_int8, smallest
+from tests.support.formats import distance, numpy_moments, smallest
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -240,54 +240,6 @@ def test_updates_have_the_parameters_dtypes_or_else_the_gradients():
         updates, _ = tx.update(params, tx.init(params), given_params)
         ref.assert_close(updates, optax.tree.scale(-0.1, params))
         assert ref.types(updates) == ref.types(params)
-
-
-def guarded(wrap):
-    adamw = wrap(optax.adamw(optax.linear_schedule(0.01, 0.0, 9)))
-    frozen = optax.partition(
-        {0: adamw, 1: optax.set_to_zero()}, lambda x: dict.fromkeys(x, 0) | ONE
-    )
-    return jaxfused.skip_nonfinite(optax.chain(optax.clip_by_global_norm(1.0), frozen))
-
-
-ONE = {"leaf0002": 1}
-
-
-@pytest.mark.parametrize(("wrap", "error"), [(smallest, 0.05), (rounded_int8, 0.3)])
-def test_a_run_switches_to_a_format_and_back_in_the_middle(wrap, error):
-    params, gradients = ref.problem([(64, 64), (5,), (3,)], steps=6)
-    full, small = guarded(lambda tx: tx), guarded(wrap)
-    step, small_step = (jax.jit(optax_step(tx)) for tx in (full, small))
-    carry = to_compact(small, *ref.with_optax(full, params, gradients[:2]))
-    assert [x.dtype for x in carry[0].values()] == ["bfloat16", "bfloat16", "float32"]
-    assert ref.types(carry[1]) == ref.types(small.init(carry[0]))
-    for grads in gradients[2:4]:
-        carry = small_step(*carry, grads)
-    exported = from_compact(*carry)
-    ref.assert_same_bits(from_compact(*to_compact(small, *exported)), exported)
-    for grads in gradients[4:]:
-        exported = step(*exported, grads)
-    expected = ref.with_optax(full, params, gradients)
-    assert ref.types(exported) == ref.types(expected)
-    assert distance(*(x["leaf0000"] for x in (exported[0], expected[0], params))) < error
-
-
-def test_a_tree_of_dtypes_says_how_each_parameter_is_stored():
-    params, full = {"a": jnp.full(2, 0.1), "b": [jnp.full(2, 0.1)] * 2}, optax.adam(0.1)
-    dtype = {"a": "float32", "b": jnp.float16}
-    carry = to_compact(jaxfused.master_weights(full), params, full.init(params), dtype=dtype)
-    assert [x.dtype for x in jax.tree.leaves(carry[0])] == ["float32", "float16", "float16"]
-    ref.assert_same_bits(from_compact(*carry), (params, full.init(params)))
-
-
-def test_exported_weights_outlive_a_donating_step():
-    params = [jnp.ones(2, dtype) for dtype in ("bfloat16", "float16", "float32", "int32")]
-    tx = jaxfused.master_weights(optax.sgd(0.1))
-    state = tx.init(params)
-    weights, _ = from_compact(params, state)
-    for x in jax.tree.leaves((params, state)):
-        x.delete()
-    assert [x.tolist() for x in weights] == [[1, 1]] * 4
 
 
 X = {"w": jnp.ones(2)}

@@ -4,6 +4,7 @@ import gc
 import json
 import weakref
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,7 +83,7 @@ def run_notebook(tmp_path):
 
 def assert_learns_alike(losses, reference):
     """Training magnifies rounding, so the end is compared loosely."""
-    assert np.isfinite(losses).all()
+    chex.assert_tree_all_finite(losses)
     assert losses[-50:].mean() < losses[0] / 10
     assert losses[-50:].mean() == pytest.approx(reference[-50:].mean(), rel=0.5)
 

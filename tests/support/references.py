@@ -1,5 +1,6 @@
 """Right answers that share no code with the product: optax, and float64 NumPy from the formula."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,8 +66,11 @@ def numpy_newton_schulz(x):
 
 
 def assert_close(got, expected, tolerance=None):
-    """The same tree and shapes, and each leaf within a share of its largest element."""
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    """The same tree and shapes, and each leaf within a share of its largest element.
+
+    chex takes one tolerance for a whole tree, and counts NaN as equal to NaN.
+    """
+    chex.assert_trees_all_equal_structs(got, expected)
     for (path, x), y in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
         share = tolerance or TOLERANCE.get(x.dtype.name, 1e-5)
         wide = np.complex128 if jnp.iscomplexobj(x) else np.float64
@@ -76,11 +80,16 @@ def assert_close(got, expected, tolerance=None):
 
 
 def assert_same_bits(got, expected):
-    assert jax.tree.structure(got) == jax.tree.structure(expected)
-    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert (x.dtype, x.shape) == (y.dtype, y.shape)
-        assert np.asarray(x).tobytes() == np.asarray(y).tobytes()
+    """`chex.assert_trees_all_equal` would take -0.0 for 0.0, and any NaN for any other."""
+    chex.assert_trees_all_equal_shapes_and_dtypes(got, expected)
+    chex.assert_trees_all_equal_comparator(
+        lambda x, y: np.asarray(x).tobytes() == np.asarray(y).tobytes(),
+        lambda x, y: f"{x!r} has other bits than {y!r}",
+        got,
+        expected,
+    )
 
 
 def types(tree):
+    """With weak types, which chex does not compare."""
     return jax.tree.map(lambda x: (x.shape, x.dtype, jax.typeof(x).weak_type), tree)

@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import chex
 import jax
 import jax.flatten_util
 import jax.numpy as jnp
@@ -270,7 +271,7 @@ def test_the_dtype_of_state_is_the_same_for_a_traced_decay_rate():
 def test_a_centered_variance_that_rounds_below_zero_gives_no_nan(kernels):
     tx = jaxfused.rmsprop(1e-3, decay=0.5, centered=True, implementation="pallas")
     grads = jnp.linspace(1, 9, 200).astype("bfloat16")
-    assert jnp.isfinite(kernels.train(tx, grads, [grads] * 30)[0]).all()
+    chex.assert_tree_all_finite(kernels.train(tx, grads, [grads] * 30)[0])
 
 
 def test_set_to_zero_keeps_every_bit_and_launches_nothing(backend):

@@ -2,6 +2,7 @@
 
 import warnings
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,5 +146,5 @@ def test_vmap_and_derivatives_are_those_of_the_formula(few_tiles):
         return jax.jit(lambda x: (mapped(x), jax.grad(lambda x: mapped(x)[1, 0, 2, 3])(x)))
 
     x = jnp.float16(np.random.default_rng(0).integers(-1, 2, (1, 2, TILE, 64)))  # Sums are exact.
-    jax.tree.map(np.testing.assert_array_equal, transformed(ours)(x), transformed(formula)(x))
+    chex.assert_trees_all_equal(transformed(ours)(x), transformed(formula)(x))
     np.testing.assert_array_equal(ours(x[0]), formula(x[0]))

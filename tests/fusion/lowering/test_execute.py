@@ -45,6 +45,7 @@ def test_random_scalar_work_for_each_leaf(emulated, choices):
 
 
 @pytest.mark.parametrize("library", [jaxfused, optax])
+@pytest.mark.usefixtures("standard_promotion")
 def test_scalar_work_for_each_leaf_does_not_grow_with_the_tree(library):
     def roots(count):
         params, tx = leaves(*[(5,), (2, 3)] * count), jaxfused.fuse(library.lamb(0.1))
@@ -92,6 +93,7 @@ def test_a_loop_in_a_branch_that_is_not_taken_does_not_run(emulated):
     assert emulated.run(jaxfused.fuse_fn(fn), jnp.array([1, jnp.inf])) == 7
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_a_callback_in_a_branch_that_is_not_taken_does_not_run(emulated):
     def schedule(count):
         return equinox.error_if(0.5 / (count + 1), count > 1000, "past the end")
@@ -118,6 +120,7 @@ def test_a_matrix_product_in_a_branch_stays_there(emulated, dtype):
         lambda count: jnp.array([0.1, 0.2, 0.3])[count],
     ],
 )
+@pytest.mark.usefixtures("standard_promotion")
 def test_a_schedules_table_does_not_keep_a_guard_off_the_kernels(emulated, schedule):
     params, gradients = ref.problem([(2000,)])
     tx = optax.apply_if_finite(optax.adamw(schedule), 3)
@@ -137,12 +140,14 @@ def test_an_optimizer_in_a_cond_that_stays_says_why_it_misses(emulated):
     ref.assert_close(got, ref.with_optax(wrap(optax), params, gradients))
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_accumulation_outside_jit_takes_the_kernels(kernels):
     tx, (params, grads) = optax.MultiSteps(jaxfused.sgd(0.5), 1), leaves((5,), (5,))
     new, _ = jaxfused.step(tx, grads, tx.init(params), params)  # A miss would warn.
     ref.assert_close(new, params - 0.5 * grads)
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_xla_keeps_a_leaf_with_work_along_an_axis_and_no_other(kernels):
     params, gradients = ref.problem([(20, 30), (50,)])
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.centralize(), optax.adam(0.1))
@@ -161,6 +166,7 @@ def test_xla_keeps_a_leaf_with_work_along_an_axis_and_no_other(kernels):
         lambda x, y: jnp.sum(x * y[0]),
     ],
 )
+@pytest.mark.usefixtures("standard_promotion")
 def test_nothing_is_launched_between_operations_that_xla_would_fuse(emulated, fn):
     check(emulated, fn, *leaves((6, 6), (6, 6)), launches=0)
 

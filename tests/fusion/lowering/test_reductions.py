@@ -59,6 +59,7 @@ def test_a_nan_anywhere_reaches_a_maximum_and_a_minimum():
         np.testing.assert_array_equal(run(x.at[position].set(jnp.nan)), [np.nan, np.nan, False])
 
 
+@pytest.mark.usefixtures("standard_promotion")
 def test_reductions_of_different_kinds_are_not_merged(kernels):
     def fn(x, y, z):
         bits = jnp.min(x.astype(bool) * 6) & jnp.min(y.astype(bool) * 3)

@@ -1,4 +1,4 @@
-"""Which buffers a step may overwrite, seen in the program that is lowered for CUDA."""
+"""Which buffers a step may overwrite: what `find` says, and what the CUDA program aliases."""
 
 import re
 
@@ -8,13 +8,54 @@ import pytest
 from jax import lax
 
 import jaxfused
+from jaxfused.fusion.lowering import donation
 from tests.support import references as ref
 from tests.support.backends import by_step, kernel_aliases, lower_for_cuda, optax_step
+from tests.support.marks import around_the_mark, mark
 from tests.support.optimizers import clip_adamw
+from tests.support.planning import array
 
 PARAMS = ref.draw([(5, 7), (300,), (300,), (2, 3, 4)])
 ARGS = PARAMS, clip_adamw().init(PARAMS), PARAMS
 IN_PLACE = [0, 12]  # A norm launch, then one that overwrites three arrays of each of four leaves.
+
+
+def reshaped(x, y):
+    return [z.ravel() for z in mark(x.reshape(2, 4), y.reshape(2, 4))]
+
+
+def read_again(x, y):
+    new_x, new_y = mark(x, y)
+    return new_x, new_y + x
+
+
+def in_a_branch(x, y):
+    return lax.cond(x[0] > 0, mark, lambda *xs: list(xs), x, y)
+
+
+def in_a_loop(x, y):
+    return lax.scan(lambda x, _: (mark(x, y)[0], None), x, length=3)[0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "donate", "dead", "pairs"),
+    [
+        (mark, (), set(), {}),
+        (mark, 0, {0}, {0: 0}),
+        (lambda x, y: mark(x, y)[::-1], (0, 1), {0, 1}, {1: 0, 0: 1}),
+        (lambda x, y: mark(x, lax.sin(y)), (), {1}, {}),
+        (read_again, (0, 1), {1}, {}),
+        (reshaped, (0, 1), {0, 1}, {0: 0, 1: 1}),
+        (lambda x, y: jax.jit(lambda y, x: mark(x, y))(y, x), 0, {0}, {0: 0}),
+        (in_a_branch, 0, {0}, {0: 0}),
+        (in_a_loop, (), {0}, {0: 0}),
+    ],
+    ids=["none", "one", "swapped", "a temporary", "read again", "views", "jit", "cond", "scan"],
+)
+def test_the_dead_operands_and_the_buffers_of_the_results_are_found(fn, donate, dead, pairs):
+    program = jax.jit(lambda x, y: fn(x, y), donate_argnums=donate)
+    found = donation.find(around_the_mark(program, array(8), array(8)))
+    assert (found.donated, found.aliases) == (dead, pairs)
 
 
 def aliases(fn, *args, **options):

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import primitives
 
 import jaxfused
+from jaxfused import _intrinsics
 from jaxfused.pallas.multi_tensor import ops
 from tests.support.backends import kernel_aliases, lower_for_cuda
+from tests.support.planning import array, graph_of
 from tests.support.references import TOLERANCE
 
 COMPARISONS = [lax.lt, lax.le, lax.gt, lax.ge, lax.eq, lax.ne]
@@ -34,6 +37,7 @@ def on_floats(x, y):
         *(f(x) for f in unary),
         *(f(x, y) for f in (lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min)),
         *(f(x, y) for f in (lax.pow, lax.atan2)),
+        primitives.add_jaxvals_p.bind(x, y),  # `grad` sums cotangents with it.
         jnp.where(x > 0, y > 0, y < 1).astype(x.dtype),
         *(lax.integer_pow(x, n) for n in (-2, 0, 1, 3)),
         lax.clamp(-jnp.ones_like(x), x, y),
@@ -73,6 +77,36 @@ def operands(dtype):
 
 
 DTYPES = sorted(dtype.name for dtype in ops.NUMBERS)
+
+
+def on_whole_leaves(x):
+    """These depend on a leaf's shape. `tests/test_intrinsics.py` and the formats run them."""
+    largest = _intrinsics.named("group_max", lambda x: _intrinsics.group_max(x, 4))(x)
+    repeated = _intrinsics.named("repeat", lambda x: _intrinsics.repeat(x, 4))(largest)
+    return repeated, _intrinsics.once(_intrinsics.position(x)), jnp.ones_like(x)
+
+
+def takes_some_dtype(operation):
+    return any(
+        operation.accepts(operands, result)
+        for first, rest, result in itertools.product(ops.DTYPES, repeat=3)
+        for operands in ([first], [first, rest], [first, rest, rest])
+    )
+
+
+def test_every_operation_that_kernels_take_is_tested():
+    floats, integers = array(8), array(8, dtype="int32")
+    graphs = (
+        graph_of(on_floats, floats, floats),
+        graph_of(on_integers, integers, integers),
+        graph_of(on_whole_leaves, floats),
+    )
+    tested = {node.op for graph in graphs for node in graph.nodes if node.arrays}
+    missing = [x for x in ops.OPERATIONS.values() if takes_some_dtype(x) and x not in tested]
+    assert not missing, (
+        f"Kernels take {missing}, but no test compares that with XLA. Add a call of each to "
+        f"`on_floats` or `on_integers` in {__file__}."
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

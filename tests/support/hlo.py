@@ -10,6 +10,10 @@ def kernels(text):
     return text.count(_KERNEL)
 
 
+def conditionals(text):
+    return text.count(" conditional(")
+
+
 def copied_arrays(text):
     """The number of copies of more than one element."""
     shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", text)

@@ -14,8 +14,19 @@ WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(os.cpu_count(), 8))')
 PYTEST_FLAGS = -q -n $(WORKERS) --dist worksteal
 ROUTES ?= tests/fusion tests/pallas tests/internals tests/compiled tests/test_explain.py \
 	tests/test_intrinsics.py
+# Named one by one, since collecting the whole suite takes longer than running these.
+QUICK := tests/fusion/planning \
+	$(addprefix tests/test_package.py::test_, \
+		every_module_imports_as_the_architecture_page_says \
+		private_jax_stands_in_one_place \
+		the_exports_are_the_documented_names \
+		a_docstring_describes_each_argument \
+		importing_and_making_an_optimizer_start_no_back_end_and_load_no_gpu_module) \
+	tests/transforms/test_bad_input.py::test_a_bad_argument_is_named \
+	tests/transforms/matrix/test_muon.py::test_a_bad_argument_is_named \
+	tests/pallas/multi_tensor/test_ops.py::test_every_operation_that_kernels_take_is_tested
 
-.PHONY: setup demo test test-routes test-optax test-package lint check bench
+.PHONY: setup demo test test-quick test-routes test-optax test-package lint check bench
 
 setup: $(READY)
 
@@ -24,6 +35,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(VENV)/bin/python -m pytest $(PYTEST_FLAGS) $(ARGS)
+
+# In one process, since workers take longer to start than they would save.
+test-quick: $(READY)
+	$(VENV)/bin/python -m pytest -q $(QUICK) $(ARGS)
 
 # What depends on JAX's internals. For one version: make test-routes JAX=0.12 VENV=.venv-0.12
 test-routes: $(READY)

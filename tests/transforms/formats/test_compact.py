@@ -275,5 +275,5 @@ def test_bad_input_is_named(call, error, message):
 
 def test_a_compact_state_without_its_wrapper_names_the_conversion():
     tx, params = jaxfused.adamw(0.1), jnp.ones(8)
-    with pytest.raises(TypeError, match=r"holds an array .*from_compact"):
+    with pytest.raises(TypeError, match=r"has an array in its place.*from_compact"):
         tx.update(params, compact(tx).init(params), params)

@@ -104,5 +104,5 @@ def failure() -> str | None:
 
 @functools.cache
 def product_failure() -> str | None:
-    """Like `failure`, for symmetric products. Ask only if `cards.is_hopper()`."""
+    """Like `failure`, for symmetric products. Ask only if `devices.is_hopper()`."""
     return _first_failure(functools.partial(try_product, executors.product))

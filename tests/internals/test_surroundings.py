@@ -26,6 +26,17 @@ def test_the_self_check_passes():
     assert surroundings.can_be_read()
 
 
+@pytest.mark.parametrize("option", ["jax_debug_nans", "jax_disable_jit"])
+def test_the_self_check_passes_while_a_user_debugs(option):
+    surroundings.can_be_read.cache_clear()
+    jax.config.update(option, True)  # For the process, since the check leaves a thread's settings.
+    try:
+        assert surroundings.can_be_read()
+    finally:
+        jax.config.update(option, False)
+        surroundings.can_be_read.cache_clear()
+
+
 def test_levels_lead_from_the_program_through_jit_scan_and_cond_to_the_equation():
     def body(x, _):
         return lax.cond(x[0] > 0, lambda x: lax.exp(*mark(lax.sin(x))), lax.neg, x), None

@@ -1,7 +1,7 @@
 """Cuts a graph into stages at each reduction, and says in which stage each output is made.
 
-An output that no later stage needs is delayed to a pass that already loads its inputs: LAMB writes
-its moments in the second pass. An in-place write waits for the last read of that buffer.
+An output that no later stage needs is delayed to a pass that already loads its inputs: in bfloat16,
+LAMB writes its moments in the second pass. An in-place write waits for the last read of its buffer.
 """
 
 import collections

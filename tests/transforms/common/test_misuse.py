@@ -86,6 +86,15 @@ def test_rounded_updates_may_be_logged_selected_and_returned(emulated):
         assert step(BRAIN, MASTER.init(BRAIN), BRAIN)[0]["w"].tolist() == [0.75] * 4
 
 
+def test_an_update_that_is_scattered_may_have_a_logged_copy():
+    def step(params, grads):
+        update = MASTER.update(grads, MASTER.init(params), params)[0]["w"]
+        return params["w"].at[jnp.arange(4)].add(update.astype("bfloat16")), jnp.log2(-update)
+
+    new, log = jax.jit(step)(BRAIN, BRAIN)
+    assert new.tolist() == [0.75] * 4 and log.tolist() == [-2] * 4
+
+
 def test_a_link_after_a_cast_is_refused():
     tx = optax.chain(MASTER, NARROW, optax.add_decayed_weights(0.1))
     with pytest.raises(ValueError, match=CHANGED):

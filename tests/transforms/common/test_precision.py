@@ -98,3 +98,13 @@ def test_integer_gradients_of_floats_are_clipped_and_unscaled(backend):
         new, _ = backend.train(tx, params, [grads])
         np.testing.assert_allclose(new["w"], [-0.6, -0.8], rtol=1e-6)
         assert new["i"].tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")], ids=str)
+def test_a_conditional_wrapper_works_around_muon(dtypes):
+    params, grads = (jnp.eye(4, dtype=dtype) for dtype in dtypes)
+    tx = jaxfused.muon(0.25)
+    got, expected = (
+        ref.with_optax(x, params, [grads])[0] for x in (optax.apply_if_finite(tx, 3), tx)
+    )
+    ref.assert_close(got, expected, ref.TOLERANCE["bfloat16"])

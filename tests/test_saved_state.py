@@ -18,6 +18,7 @@ import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
 from tests.support.formats import smallest
+from tests.support.optimizers import OPTIMIZERS
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -70,12 +71,21 @@ def advance(tx, state, steps):
     return state
 
 
+def test_every_optimizer_has_a_saved_state():
+    missing = set(OPTIMIZERS) - {layout.split("_")[0] for layout in LAYOUTS}
+    assert not missing, f"Add {missing} to LAYOUTS."
+
+
 WIDENED = ["adagrad"]  # Their bfloat16 state in format 1 is float32 in format 2.
 
 
 @pytest.mark.parametrize("file", [*LAYOUTS, *(f"{name}_format_2" for name in WIDENED)])
 def test_a_saved_state_opens_whole_and_goes_on(file):
-    tx, saved = LAYOUTS[file.removesuffix("_format_2")], (FIXTURES / f"{file}.msgpack").read_bytes()
+    tx, path = LAYOUTS[file.removesuffix("_format_2")], FIXTURES / f"{file}.msgpack"
+    if not path.exists():
+        path.write_bytes(serialization.to_bytes(advance(tx, tx.init(PARAMS), 2)))
+        pytest.fail(f"{path} was missing, and has been written. Commit it if its layout is new.")
+    saved = path.read_bytes()
     state = serialization.from_bytes(tx.init(PARAMS), saved)
     if file in WIDENED:
         ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3), 1e-2)

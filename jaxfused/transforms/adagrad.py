@@ -57,7 +57,7 @@ def adagrad(
     hyperparameters.check_not_negative(initial_accumulator_value=initial_accumulator_value, eps=eps)
     first = leafwise.link(
         optax.ScaleByRssState,
-        {"sum_of_squares": Moment(slow=True, fill=initial_accumulator_value)},
+        {"sum_of_squares": Moment(fill=initial_accumulator_value)},
         _adagrad,
         lambda _: {"eps": hyperparameters.epsilon(eps)},
         options=(bool(eps_in_sqrt),),

@@ -52,8 +52,8 @@ def scaling(
 ) -> leafwise.Link:
     """`scale_by_adam` as the first link of a chain."""
     hyperparameters.check_decay(b1=b1, b2=b2)
-    mu = Moment(hyperparameters.is_slow(b1), hyperparameters.storage_dtype("mu_dtype", mu_dtype))
-    nu = Moment(slow=True, dtype=hyperparameters.storage_dtype("nu_dtype", nu_dtype))
+    mu = Moment(b1, hyperparameters.storage_dtype("mu_dtype", mu_dtype))
+    nu = Moment(dtype=hyperparameters.storage_dtype("nu_dtype", nu_dtype))
     if nu.dtype is not None and precision.lacks_range(nu.dtype):
         raise ValueError(
             f"`nu_dtype` is {nu.dtype}, in which squared gradients underflow. "
@@ -236,12 +236,12 @@ def amsgrad(
     """
     hyperparameters.check_decay(b1=b1, may_be_one=not bias_correction_mu)
     hyperparameters.check_decay(b2=b2, may_be_one=not bias_correction_nu)
-    mu = Moment(hyperparameters.is_slow(b1), hyperparameters.storage_dtype("mu_dtype", mu_dtype))
+    mu = Moment(b1, hyperparameters.storage_dtype("mu_dtype", mu_dtype))
     corrected = {"mu_factor": bias_correction_mu, "nu_factor": bias_correction_nu}
     adams = _coefficients(b1, b2, eps, eps_root)
     first = leafwise.link(
         optax.ScaleByAmsgradState,
-        {"mu": mu, "nu": Moment(slow=True), "nu_max": Moment(slow=False)},
+        {"mu": mu, "nu": Moment(), "nu_max": Moment(decay=0)},
         _amsgrad,
         lambda count: adams(count) | {name: 1.0 for name, on in corrected.items() if not on},
         counter="count",

@@ -71,8 +71,7 @@ def adan(
         factors = {f"{b}_factor": hyperparameters.correction(c[b].decay, count) for b in decays}
         return c | factors | {"first": count == 1}
 
-    m, v, n = (Moment(hyperparameters.is_slow(decay)) for decay in decays.values())
-    moments = {"m": m, "v": v, "n": n, "g": Moment(slow=False)}
+    moments = {"m": Moment(b1), "v": Moment(b2), "n": Moment(b3), "g": Moment(decay=0)}
     first = leafwise.link(optax.ScaleByAdanState, moments, _adan, coefficients, counter="t")
     decay = chains.WeightDecay(weight_decay, mask)
     return chains.chain(first, decay, chains.learning_rate(learning_rate))

@@ -50,7 +50,7 @@ def lion(
     [0.75 1.25]
     """
     hyperparameters.check_decay(b1=b1, b2=b2, may_be_one=True)
-    mu = Moment(hyperparameters.is_slow(b2), hyperparameters.storage_dtype("mu_dtype", mu_dtype))
+    mu = Moment(b2, hyperparameters.storage_dtype("mu_dtype", mu_dtype))
 
     def coefficients(count: jax.Array) -> Coefficients:
         return leafwise.rates(b1=b1, b2=b2)

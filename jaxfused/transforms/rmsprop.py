@@ -91,7 +91,7 @@ def rmsprop(
 
     first = leafwise.link(
         make_state,
-        {field: Moment(hyperparameters.is_slow(decay), fill=x) for field, x in fills.items()},
+        {field: Moment(decay, fill=x) for field, x in fills.items()},
         _centered if centered else _plain,
         coefficients,
         counter="count" if bias_correction else None,

@@ -64,7 +64,7 @@ def trace(
             c["weight"] = jnp.where(c["decay"] == 0, 1.0, 1 - hyperparameters.widen(dampening))
         return c
 
-    moments = {"trace": Moment(hyperparameters.is_slow(decay), dtype)}
+    moments = {"trace": Moment(decay, dtype)}
     options = bool(nesterov), 0.0 if dtype is None else float(jnp.finfo(dtype).smallest_subnormal)
     return leafwise.link(optax.TraceState, moments, _momentum, coefficients, options=options)
 

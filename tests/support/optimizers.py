@@ -1,7 +1,15 @@
+import inspect
+
 import jax
 import optax
 
 import jaxfused
+
+OPTIMIZERS = [
+    name
+    for name, x in vars(jaxfused).items()
+    if inspect.isfunction(x) and "learning_rate" in inspect.signature(x).parameters
+]
 
 
 def clip_adamw(implementation=None, rate=0.1, **options):

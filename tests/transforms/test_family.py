@@ -14,7 +14,7 @@ import pytest
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import optax_step
-from tests.support.optimizers import matrices
+from tests.support.optimizers import OPTIMIZERS, matrices
 
 SHAPES = [(), (0,), (1,), (3,), (127,), (1025,), (33, 7, 5)]
 SCHEDULE = optax.linear_schedule(0.1, 0.02, 3)
@@ -44,13 +44,18 @@ VARIANTS = MAIN | {
     "adan with decay": ("adan", DECAY | {"b1": 0.5, "b2": 0.6, "b3": 0.7, "eps": 0.1}),
     "lion with decay": ("lion", DECAY | {"b1": 0.3, "b2": 0.6}),
 }
-NAMES = ["sgd", "adagrad", "lamb", "amsgrad", "rmsprop", "adan", "lion"]
+NAMES = list(dict.fromkeys(name for name, _ in MAIN.values()))
 each = pytest.mark.parametrize("variant", MAIN)
 
 
 def make(variant, library=jaxfused, **more):
     name, options = VARIANTS[variant]
     return getattr(library, name)(**{"learning_rate": 0.1} | options | more)
+
+
+def test_every_optimizer_is_tested_here_or_in_a_file_of_its_own():
+    missing = set(OPTIMIZERS) - {*NAMES, "adam", "adamw", "muon"}
+    assert not missing, f"Add {missing} to MAIN."
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

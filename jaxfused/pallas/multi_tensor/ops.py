@@ -67,7 +67,7 @@ def register(
         return len({*operands, result} - (BOOLS - {operands[0]})) == 1 and operands[0] in dtypes
 
     name = key if isinstance(key, str) else key.name
-    assert not (library and params), f"the library's {name} would ignore {params}"
+    assert not library or (widens and not params), "`library` takes float32, and no parameters"
     function = function or getattr(lax, name, None)
     OPERATIONS[key] = Operation(name, accepts, function, library, params, widens)
     return OPERATIONS[key]

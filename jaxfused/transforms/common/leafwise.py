@@ -24,7 +24,9 @@ _SEED = np.uint32(0xA5A5_0003)
 class Moment(NamedTuple):
     """A field of the state that has an array for each parameter."""
 
-    slow: bool  # Whether a step may move it by less than bfloat16 resolves. See `is_slow`.
+    # The share of its old value that a step keeps. Near 1 a step may move it by less than bfloat16
+    # resolves, so it is rounded without bias. The default is always safe, and 0 rounds to nearest.
+    decay: Hyperparameter = 1
     dtype: np.dtype | None = None  # As the user chose it.
     fill: Hyperparameter = 0
 
@@ -56,7 +58,7 @@ class ParamDtypeSource(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A transformation whose updates have the dtype of the arithmetic, for `chains.chain`."""
+    """A transformation for `chains.chain`, whose updates have the dtype of the arithmetic."""
 
     init: Callable[[Params], State]
     update: Callable[..., tuple[Updates, State]]
@@ -157,9 +159,9 @@ def link(
         counter: The field that counts steps.
         options: The rule's static arguments.
     """
+    slow = tuple(hyperparameters.is_slow(moment.decay) for moment in moments.values())
     # Only a step count gives a bfloat16 average fresh rounding noise. Without one it is float32.
-    wide = {field: moment.slow and counter is None for field, moment in moments.items()}
-    slow = tuple(moment.slow for moment in moments.values())
+    wide = {field: x and counter is None for field, x in zip(moments, slow, strict=True)}
 
     def init(params: Params) -> State:
         fields = {

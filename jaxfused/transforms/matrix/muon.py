@@ -99,7 +99,7 @@ def _momentum(settings: _Settings) -> leafwise.Link:
         factors = leafwise.momentum_factors(c["beta"], count, settings.nesterov)
         return c | {name: HEADROOM * factor for name, factor in factors.items()}
 
-    moments = {"mu": Moment(hyperparameters.is_slow(settings.beta), settings.mu_dtype)}
+    moments = {"mu": Moment(settings.beta, settings.mu_dtype)}
     return leafwise.link(make_state, moments, _direction, coefficients, counter="count")
 
 

@@ -115,12 +115,13 @@ def test_each_operation_agrees_with_xla(kernels, dtype):
     with jax.enable_x64(dtype == "float64"):
         args = operands(dtype)
         got = kernels.run(jaxfused.fuse_fn(fn, implementation="pallas"), *args, launches=1)
-        expected = jax.jit(fn)(*args)
+        expected, jaxpr = jax.jit(fn)(*args), jax.make_jaxpr(fn)(*args).jaxpr
+    names = {id(eqn.outvars[0]): eqn.primitive.name for eqn in jaxpr.eqns}
     assert len(kernels.launches[0].writes) == len(got)
-    for i, (x, y) in enumerate(zip(got, expected, strict=True)):
+    for x, y, result in zip(got, expected, jaxpr.outvars, strict=True):
         assert x.dtype == y.dtype
         x, y = (np.asarray(z).astype(np.float64) for z in (x, y))
-        np.testing.assert_allclose(x, y, TOLERANCE.get(dtype, 0), err_msg=f"result {i}")
+        np.testing.assert_allclose(x, y, TOLERANCE.get(dtype, 0), err_msg=names.get(id(result), ""))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

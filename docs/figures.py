@@ -14,6 +14,7 @@ DOCS = pathlib.Path(__file__).parent
 PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
 CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
 _PEERS = "optax", "torch"
+_OTHER_RESULTS = "seconds", "temporary_bytes"
 _STEADY = 0.02  # A range of the rounds is shown only if it is a larger share of their median.
 _TABLE = re.compile(r"(<!-- (?:(\w+)/)?(\w+)([^>]*) -->\n)(?:\|.*\n)*")
 
@@ -22,11 +23,11 @@ Rows = Iterator[dict[str, str]]
 
 
 def load(folder: pathlib.Path) -> Cases:
-    """Every case by its name. The trees of `bench.compiling` are under "seconds"."""
+    """Every case by its name. The results of `bench.compiling` and `bench.memory` are one each."""
     cases: Cases = {}
     for path in sorted(folder.glob("*.json")):
         report = json.loads(path.read_text())
-        found = report["cases"] if "cases" in report else {"seconds": report["seconds"]}
+        found = report.get("cases") or {x: report[x] for x in _OTHER_RESULTS if x in report}
         if twice := sorted(found.keys() & cases.keys()):
             raise ValueError(f"{path.name} has {', '.join(twice)} again. Delete the older figures.")
         cases |= found
@@ -95,6 +96,11 @@ def temporary(cases: Cases, names: Sequence[str]) -> Rows:
         yield {"Case": f"`{name}`", **{who: f"{size:,.2f} MB" for who, size in sizes.items()}}
 
 
+def unrolled(cases: Cases, _: Sequence[str]) -> Rows:
+    for name, sizes in cases["temporary_bytes"].items():
+        yield {"Optimizer": name, **{who: f"{size / 1e6:,.0f} MB" for who, size in sizes.items()}}
+
+
 def compiling(cases: Cases, _: Sequence[str]) -> Rows:
     for name, results in cases["seconds"].items():
         theirs, ours = (sum(results.get(who, {}).values()) for who in ("optax", "jaxfused"))
@@ -115,7 +121,8 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
-    kinds = {kind.__name__: kind for kind in (speed, lost, contestants, temporary, compiling)}
+    tables = speed, lost, contestants, temporary, unrolled, compiling
+    kinds = {kind.__name__: kind for kind in tables}
 
     def fill(match: re.Match[str]) -> str:
         comment, card, kind, names = match.groups()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfused._types import PyTree
-from jaxfused.bench import formats, moves, perceptrons, timing, torch_peer, trees, workloads
+from jaxfused.bench import formats, llama, moves, perceptrons, timing, torch_peer, trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
 
@@ -206,6 +206,7 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "train-mlp-seeds": LoopCase(perceptrons.seeds),
     "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
     "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
+    "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw),
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),

@@ -8,6 +8,7 @@ import optax
 import jaxfused
 from jaxfused.fusion.planning import plan
 from tests.support import references as ref
+from tests.support.backends import by_step
 from tests.support.optimizers import clip_adamw
 
 SHAPE = st.sampled_from([(), (0,), (1,), (3,), (127,), (1025,), (5, 7), (2, 1, 9), (17000,)])
@@ -58,9 +59,7 @@ def test_a_random_tree_of_mixed_dtypes_matches_numpy(kernels, data, shapes, floa
 def test_a_buffer_is_overwritten_only_by_its_last_reader(shapes, names, dtype, random):
     params, tx = ref.draw(shapes, dtype), chain(jaxfused, names)
     with jax.numpy_dtype_promotion("standard"):
-        jaxpr = jax.make_jaxpr(lambda p, s, g: jaxfused.step(tx, g, s, p))(
-            params, tx.init(params), params
-        )
+        jaxpr = jax.make_jaxpr(by_step(tx))(params, tx.init(params), params)
     free = frozenset(i for i in range(len(jaxpr.in_avals)) if random.random() < 0.8)
     made = plan.make(jaxpr, plan.Donation(free, {}))
     gone = set()

@@ -7,6 +7,7 @@ import optax
 import jaxfused
 from jaxfused.internals import tracers
 from tests.support import references as ref
+from tests.support.backends import by_step
 
 PARAMS, (GRADS,) = ref.problem([(5, 7), (300,)], steps=1)
 
@@ -27,9 +28,7 @@ def test_if_the_self_check_fails_update_takes_xla_and_step_the_kernels(emulated,
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             updated = emulated.train(tx, PARAMS, [GRADS], launches=0)
-            stepped = emulated.run(
-                lambda p, s, g: jaxfused.step(tx, g, s, p), *arguments(tx), launches=1
-            )
+            stepped = emulated.run(by_step(tx), *arguments(tx), launches=1)
     finally:
         tracers.can_be_followed.cache_clear()
     assert ["cannot follow" in str(w.message) for w in caught] == [True]

@@ -1,5 +1,7 @@
 """Checks `fuse_fn` of a function against `jit` of it."""
 
+import functools
+
 import jax
 
 import jaxfused
@@ -11,3 +13,6 @@ def check(backend, fn, *args, implementation=None, **options):
     got = backend.run(jaxfused.fuse_fn(fn, implementation=implementation), *args, **options)
     assert_close(got, expected)
     assert types(got) == types(expected)
+
+
+check_forced = functools.partial(check, implementation="pallas")

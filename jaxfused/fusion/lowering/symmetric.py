@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxfused._types import Jaxpr, MlirValue, Operand, Params
+from jaxfused._types import Jaxpr, MlirValue, Operand
 from jaxfused.fusion import report
 from jaxfused.fusion.lowering import auto_sharding
 from jaxfused.fusion.lowering.launch import on_shards
@@ -50,12 +50,12 @@ def _evaluate(*operands: Operand, jaxpr: Jaxpr, **_: object) -> jax.Array:
     return core.jaxpr_as_fun(jaxpr)(*operands)[0]
 
 
-def _jvp(primals: Sequence[Operand], tangents: Sequence[Operand], **params: Params) -> Any:
+def _jvp(primals: Sequence[Operand], tangents: Sequence[Operand], **params: Any) -> Any:
     dense = tuple(map(ad.instantiate_zeros, tangents))
     return jax.jvp(functools.partial(_evaluate, **params), tuple(primals), dense)
 
 
-def _batch(operands: Sequence[Operand], dims: Sequence[int | None], **params: Params) -> Any:
+def _batch(operands: Sequence[Operand], dims: Sequence[int | None], **params: Any) -> Any:
     return jax.vmap(functools.partial(_evaluate, **params), tuple(dims))(*operands), 0
 
 

@@ -15,10 +15,8 @@ from jax import lax
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import lower_for_cuda, optax_step
-from tests.support.fusing import check
+from tests.support.fusing import check, check_forced
 from tests.support.optimizers import clip_adamw
-
-check_forced = functools.partial(check, implementation="pallas")
 
 
 def leaves(*shapes, **options):

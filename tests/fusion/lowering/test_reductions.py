@@ -1,7 +1,5 @@
 """Reductions over whole leaves, from a launch's partial results to their values."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +10,7 @@ from jax import lax
 import jaxfused
 from tests.support import references as ref
 from tests.support.backends import Backend, kernel_aliases, lower_for_cuda
-from tests.support.fusing import check
-
-check_forced = functools.partial(check, implementation="pallas")
+from tests.support.fusing import check, check_forced
 
 
 def leaves(*shapes, **options):
@@ -100,8 +96,8 @@ def test_a_stack_of_bfloat16_scalars_is_not_summed_one_by_one(emulated):
 
 
 def test_lanes_past_a_leafs_end_stay_out_of_a_sum(kernels):
-    leaves = list(ref.draw([(3,), (2049,), (40000,)]).values())
-    check_forced(kernels, lambda xs: [jnp.sum(jnp.exp(x) + 1) for x in xs], leaves, launches=1)
+    ragged = leaves((3,), (2049,), (40000,))
+    check_forced(kernels, lambda xs: [jnp.sum(jnp.exp(x) + 1) for x in xs], ragged, launches=1)
 
 
 def test_a_sum_that_is_also_used_alone_is_not_folded_away(kernels):
@@ -109,7 +105,7 @@ def test_a_sum_that_is_also_used_alone_is_not_folded_away(kernels):
         first, second, third = (jnp.sum(x * x) for x in xs)
         return first, first + second + 2.0 + third
 
-    check_forced(kernels, fn, list(ref.draw([(5,), (6,), (7,)]).values()), launches=1)
+    check_forced(kernels, fn, leaves((5,), (6,), (7,)), launches=1)
 
 
 def test_sums_of_two_dtypes_beside_a_store(kernels, x64):

@@ -9,7 +9,7 @@ from jax import lax
 import jaxfused
 from jaxfused import master_weights, skip_nonfinite, stochastic_rounding
 from tests.support import references as ref
-from tests.support.backends import first_step, optax_step
+from tests.support.backends import by_step, first_step, optax_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -38,7 +38,7 @@ CHANGED = r"update of `params\['w'\]` is changed after `\w+`.*whole chain inside
 def test_a_link_after_rounded_updates_is_refused(emulated, tx, route):
     call = {
         "unchanged": jax.jit(optax_step(tx)),
-        "step": lambda params, state, grads: jaxfused.step(tx, grads, state, params),
+        "step": by_step(tx),
         "update alone": jax.jit(lambda params, state, grads: tx.update(grads, state, params)),
     }
     with pytest.raises(ValueError, match=CHANGED):

@@ -86,13 +86,24 @@ def _once(bits: jax.Array) -> jax.Array:
     return lax.optimization_barrier(bits // lax.optimization_barrier(np.uint32(1)))
 
 
-_named_position = named("position", _position, static=(0, 1))  # No operand for `vmap` to change.
+_named_position = named("position", _position, static=(0, 1))
 # The identity on uint32, after which XLA has to keep the value. Otherwise it may compute it again
 # for each use, with other fused multiply-adds, and a weight's high and low bits would disagree.
 once = named("once", _once)
 
 
-def position(like: jax.Array) -> jax.Array:
-    """Each element's index in the whole flattened array, modulo 2^32."""
+@jax.custom_batching.custom_vmap
+def _position_in(like: jax.Array) -> jax.Array:
     sharding = jax.typeof(like).sharding
     return _named_position(like.shape, sharding if any(sharding.spec) else None)
+
+
+_position_in.def_vmap(lambda size, batched, like: (_position_in(like), batched[0]))
+
+
+def position(like: jax.Array) -> jax.Array:
+    """Each element's index in the whole flattened array, modulo 2^32.
+
+    Under `vmap` that is the array of all members, so each has other positions.
+    """
+    return _position_in(lax.stop_gradient(like))

@@ -187,6 +187,9 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "gpt2-mixed": TreeCase(trees.gpt2, dtype="mixed"),
     "gpt2-not-donated": TreeCase(trees.gpt2, donate=False),
     "gpt2-eager": EagerCase(trees.gpt2),
+    "seeds": TreeCase(trees.seeds, workloads.OVER_SEEDS),
+    "llama-logged-layers": TreeCase(trees.llama_stacked, workloads.LOGGED_LAYERS),
+    "resnet50-unitwise": TreeCase(trees.resnet50, workloads.UNITWISE),
     "mlp": TreeCase(trees.mlp),
     "mlp-eager": EagerCase(trees.mlp),
     "mlp-eager-lambda": EagerCase(trees.mlp, workloads.SCHEDULED),
@@ -203,7 +206,16 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
     "train-mlp": LoopCase(perceptrons.plain),
     "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
-    "train-mlp-seeds": LoopCase(perceptrons.seeds),
+    **{
+        f"train-{name}-{count}-seeds": LoopCase(
+            functools.partial(perceptrons.seeds, count=count, widths=widths)
+        )
+        for name, widths, counts in [
+            ("mlp", perceptrons.TINY, (1, 8, 256, 1024)),
+            ("wide", perceptrons.WIDE, (1, 64, 1024)),
+        ]
+        for count in counts
+    },
     "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
     "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
     "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw),

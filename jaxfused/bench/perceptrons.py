@@ -13,6 +13,7 @@ from jaxfused.bench import trees
 
 DEEP = (768, *(3072, 768) * 12)  # The widths of GPT-2's feed-forward layers.
 TINY = (64, 80, 56, 10)  # As `trees.mlp`.
+WIDE = (64, 256, 256, 256, 10)  # As a member of `trees.seeds`.
 
 
 class Training(NamedTuple):
@@ -30,7 +31,9 @@ def _loss(layers: Sequence[Callable[[jax.Array], jax.Array]], inputs: jax.Array)
     return jnp.mean((x - inputs[:, : x.shape[1]]).astype(jnp.float32) ** 2)
 
 
-def plain(tx: optax.GradientTransformation, seed: Any = 0) -> Training:
+def plain(
+    tx: optax.GradientTransformation, seed: Any = 0, widths: Sequence[int] = TINY
+) -> Training:
     def loss(params: Params, inputs: jax.Array) -> jax.Array:
         return _loss([lambda x, w=w, b=b: x @ w + b for w, b in params], inputs)
 
@@ -40,17 +43,19 @@ def plain(tx: optax.GradientTransformation, seed: Any = 0) -> Training:
         updates, state = tx.update(grads, state, params)
         return (optax.apply_updates(params, updates), state), value
 
-    keys = iter(jax.random.split(trees.key(seed), len(TINY)))
+    keys = iter(jax.random.split(trees.key(seed), len(widths)))
     params = [
         (jax.random.normal(next(keys), (m, n)) / m**0.5, jnp.zeros(n))
-        for m, n in itertools.pairwise(TINY)
+        for m, n in itertools.pairwise(widths)
     ]
-    return Training(step, (params, tx.init(params)), jax.random.normal(next(keys), (128, TINY[0])))
+    return Training(
+        step, (params, tx.init(params)), jax.random.normal(next(keys), (128, widths[0]))
+    )
 
 
-def seeds(tx: optax.GradientTransformation) -> Training:
-    """`plain` under `vmap`, over 256 seeds."""
-    state, inputs = jax.jit(jax.vmap(lambda seed: plain(tx, seed)[1:]))(jnp.arange(256))
+def seeds(tx: optax.GradientTransformation, count: int, widths: Sequence[int] = TINY) -> Training:
+    """`plain` under `vmap`."""
+    state, inputs = jax.jit(jax.vmap(lambda seed: plain(tx, seed, widths)[1:]))(jnp.arange(count))
     return Training(jax.vmap(plain(tx).step), state, inputs)
 
 

@@ -1,6 +1,7 @@
 """The shapes of the parameters of public architectures, and random trees of them."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -47,6 +48,12 @@ def gpt2_stacked() -> Shapes:
     """The same in 16 leaves, with the layers stacked as for `scan`."""
     shapes = gpt2()
     return [*shapes[:2], *((12, *shape) for shape in shapes[2:14]), *shapes[-2:]]
+
+
+def llama_stacked() -> Shapes:
+    """`llama` in 11 leaves: the embedding, the 16 layers stacked as for `scan`, and a last gain."""
+    embedding, *layer, gain = llama(layers=1)
+    return [embedding, *((16, *shape) for shape in layer), gain]
 
 
 def resnet50() -> Shapes:
@@ -103,6 +110,12 @@ def adapters(count: int) -> Shapes:
 def one_leaf() -> Shapes:
     """268M parameters in one leaf, where optax is at the floor already."""
     return [(16384, 16384)]
+
+
+def seeds() -> Shapes:
+    """64 members, each a perceptron 256 wide with three hidden layers: 9.7M parameters in all."""
+    sides = itertools.pairwise((64, 256, 256, 256, 10))
+    return [(64, *shape) for m, n in sides for shape in ((m, n), (n,))]
 
 
 def mlp() -> Shapes:

@@ -127,6 +127,43 @@ def _logged() -> dict[str, Step]:
     return {"optax": Step(init, run), "jaxfused": Step(init, jaxfused.fuse_fn(run))}
 
 
+def _logged_layers() -> dict[str, Step]:
+    """For `trees.llama_stacked`: the same code under plain `jit` and under `fuse_fn`."""
+    tx = clip_adamw(optax)
+
+    def of_layers(tree: PyTree) -> list[jax.Array]:
+        return [jnp.linalg.norm(x.reshape(len(x), -1), axis=1) for x in tree[1:-1]]
+
+    def init(params: Params) -> Any:
+        return params, tx.init(params), [of_layers(params), of_layers(params)]
+
+    def run(carry: PyTree, grads: Updates) -> Any:
+        params, state, _ = carry
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, [of_layers(grads), of_layers(updates)]
+
+    return {"optax": Step(init, run), "jaxfused": Step(init, jaxfused.fuse_fn(run))}
+
+
+def _over_seeds() -> dict[str, Step]:
+    def mapped(library: ModuleType) -> Step:
+        tx = optax.chain(library.clip_by_global_norm(_MAX_NORM), library.adam(_RATE))
+        init, run, _ = unchanged(tx)
+        return Step(jax.vmap(init), jax.vmap(run))
+
+    return {name: mapped(library) for name, library in LIBRARIES.items()}
+
+
+def _unitwise() -> dict[str, Step]:
+    def clipped(library: ModuleType) -> optax.GradientTransformation:
+        return optax.chain(optax.adaptive_grad_clip(0.01), library.adam(_RATE))
+
+    return {
+        "optax": unchanged(clipped(optax)),
+        "jaxfused": unchanged(jaxfused.fuse(clipped(jaxfused))),
+    }
+
+
 def _under_mesh(mode: meshes.Mode) -> Callable[[], dict[str, Step]]:
     def placed(tx: optax.GradientTransformation) -> Step:
         init, run, _ = unchanged(tx)
@@ -202,8 +239,12 @@ MORE = {
     "apply-if-finite": Workload(_wrapped(optax.apply_if_finite, 100), 8),
     "multi-steps": Workload(_wrapped(optax.MultiSteps, 4), 11),
     "novograd": Workload(_optaxs_own("novograd", _SGD_RATE), 6),
-    "adafactor": Workload(_optaxs_own("adafactor", _SGD_RATE), None),  # Mostly left to XLA.
+    "adafactor": Workload(_optaxs_own("adafactor", _SGD_RATE), 6),
+    "sm3": Workload(_optaxs_own("sm3", _SGD_RATE), 5),
 }
+LOGGED_LAYERS = Workload(_logged_layers, 8)
+OVER_SEEDS = Workload(_over_seeds, 8)
+UNITWISE = Workload(_unitwise, 9)
 _TORCH_MUON = {"lr": _SGD_RATE, "weight_decay": 0.0, "adjust_lr_fn": "match_rms_adamw"}
 MUON = Workload(_muon, None, Peer("Muon", _TORCH_MUON))
 MESHES = {mode: Workload(_under_mesh(mode), 8) for mode in typing.get_args(meshes.Mode)}

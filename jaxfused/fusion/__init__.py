@@ -8,6 +8,7 @@ from jaxfused.fusion import report, watch
 from jaxfused.fusion.lowering import rule  # It registers the primitive's lowering.
 from jaxfused.fusion.lowering.symmetric import symmetric_product
 from jaxfused.fusion.route import Implementation, check_implementation
+from jaxfused.fusion.tracing import batching  # It registers the primitive's rule for `vmap`.
 from jaxfused.fusion.tracing.function import fuse_fn, memoized
 from jaxfused.fusion.tracing.initial_state import as_one_program
 from jaxfused.fusion.tracing.transformation import checked, fit_for_cond, fuse, optimizer, step

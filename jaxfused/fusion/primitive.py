@@ -1,4 +1,4 @@
-"""The primitive that holds a fused function as a jaxpr, with all its rules except lowering."""
+"""The primitive that holds a fused function as a jaxpr, with its rules but lowering and `vmap`."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
 from jaxfused._types import Equation, Jaxpr, Operand
 from jaxfused._warnings import warn
@@ -105,19 +105,6 @@ def _prune(used: list[bool], eqn: Equation) -> tuple[list[bool], Any]:
     )
 
 
-def _batch(
-    axis: Any,
-    operands: Sequence[Operand],
-    dims: Sequence[int | None],
-    *,
-    jaxpr: Jaxpr,
-    route: Route,
-) -> tuple[list[Any], list[int | None]]:
-    batched, out_dims = jaxprs.batch(impose(jaxpr, "xla"), axis, dims)
-    results = report.mark_missed(core.jaxpr_as_fun(batched)(*operands), route, report.VMAP)
-    return results, out_dims
-
-
 def _jvp(
     primals: Sequence[Operand], tangents: Sequence[Operand], *, jaxpr: Jaxpr, route: Route
 ) -> tuple[list[Any], list[Any]]:
@@ -139,6 +126,5 @@ def _transpose(
 
 
 jaxprs.register_call(fused_p, _prune)
-batching.fancy_primitive_batchers[fused_p] = _batch
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose

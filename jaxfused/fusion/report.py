@@ -60,7 +60,6 @@ UNKNOWN_TRACERS = "`optax.apply_updates` cannot be followed on this JAX. Use `ja
 EFFECTS = (
     "the function has effects (a debug print, a callback or a mutable array). Move them out of it."
 )
-VMAP = f"the kernels have no rule for `vmap`. {ACCEPT_IT}"
 GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
 UNPLACED = (
     "it is not known how XLA will shard some leaves, or their shards are uneven, hold partial sums "

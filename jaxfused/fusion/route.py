@@ -36,6 +36,7 @@ class Route:
     miss: str | None = None  # Why the kernels would not pay, if that is known already.
     updates: int = 0  # This many leading results are updates, which a kernel should not write.
     elements: int = 0  # The size of all the updates, before any were dropped.
+    members: int = 1  # Of the `vmap`s around it, all together.
     pruned: bool = False  # Whether JAX has dropped the results that nobody uses.
     imposed: bool = False  # Whether `implementation` comes from a function around this one.
     hidden_cast: bool = False

@@ -120,9 +120,8 @@ def prune(closed: Jaxpr, used: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
 
 def batch(closed: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Jaxpr, list[int | None]]:
     """The jaxpr under `vmap`, and the mapped axis of each of its results."""
-    leading = [batching.zero_if_mapped] * len(closed.out_avals)
-    batched, mapped = batching.batch_jaxpr_axes(closed, axis, dims, leading)
-    return batched, [0 if is_mapped else None for is_mapped in mapped]
+    batched, out_dims = batching.batch_jaxpr2(closed, axis, tuple(dims))
+    return batched, list(out_dims)
 
 
 def differentiate(closed: Jaxpr, nonzero: Sequence[bool]) -> tuple[Jaxpr, Sequence[bool]]:
@@ -242,7 +241,10 @@ def register_call(primitive: core.Primitive, prune_rule: Callable[[list[bool], A
 
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, or run one by one."""
-    return isinstance(core.find_top_trace(()), pe.DynamicJaxprTrace)
+    trace: Any = core.find_top_trace(())
+    while isinstance(trace, batching.BatchTrace):
+        trace = trace.parent_trace
+    return isinstance(trace, pe.DynamicJaxprTrace)
 
 
 def trace_context() -> Hashable:

@@ -2,7 +2,7 @@
 
 Looking ahead: Python tries `u.__radd__(p)` first when the type of `u` is a subclass of the type of
 `p`. So `p + u` can hand back the parameter that a kernel wrote, while `u` stays an ordinary tracer
-in every other use.
+in every other use. That works with the tracers of a `vmap` under `jit` too.
 
 Looking back: a tracer remembers the equation that made it, so the casts and scalings that led to
 a gradient can be done again inside a kernel, and need never reach memory.
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax._src.interpreters.batching import BatchTrace, BatchTracer
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
@@ -23,9 +24,7 @@ from jaxfused.internals import self_check
 
 
 @functools.cache
-def _subclasses() -> tuple[Any, Any]:
-    base: Any = pe.DynamicJaxprTracer
-
+def _subclasses(base: Any) -> tuple[Any, Any]:
     class Update(base):
         __slots__ = ("_param", "_total")
 
@@ -51,22 +50,29 @@ def _subclasses() -> tuple[Any, Any]:
     return Update, Total
 
 
-def _copy_as(subclass: Any, tracer: Any, **slots: Any) -> Any:
-    copy = subclass(tracer._trace, tracer.aval, tracer.val, tracer._line_info, tracer.parent)
+def _is_jit_tracer(x: Operand) -> bool:
+    return isinstance(x, pe.DynamicJaxprTracer)
+
+
+def _copy_as(subclass: Any, x: Any, **slots: Any) -> Any:
+    if not issubclass(subclass, BatchTracer):
+        copy = subclass(x._trace, x.aval, x.val, x._line_info, x.parent)
+    else:
+        trace: Any = core.find_top_trace(())
+        copy = subclass(trace, *trace.to_batch_info(x))
     for name, value in slots.items():
         setattr(copy, name, value)
     return copy
 
 
-def _is_jit_tracer(x: Operand) -> bool:
-    return isinstance(x, pe.DynamicJaxprTracer)
-
-
 def with_known_sum(update: Leaf, param: Leaf, total: Operand, rounded: Operand) -> Leaf:
     """`update`, for which `param + update` is `total`, and that in `param`'s dtype `rounded`."""
-    if not (_is_jit_tracer(update) and _is_jit_tracer(total)):
-        return update
-    update_class, total_class = _subclasses()
+    base: Any = BatchTracer
+    if not (isinstance(core.find_top_trace(()), BatchTrace) and isinstance(total, BatchTracer)):
+        base = pe.DynamicJaxprTracer
+        if not (_is_jit_tracer(update) and _is_jit_tracer(total)):
+            return update
+    update_class, total_class = _subclasses(base)
     if rounded is not None:
         total = _copy_as(total_class, total, _rounded=rounded)
     return _copy_as(update_class, update, _param=param, _total=total)
@@ -111,11 +117,16 @@ def at_entry(x: Operand) -> Operand:
 def _trial() -> bool:
     results = []
 
-    def trial(narrow: jax.Array, total: jax.Array, rounded: jax.Array) -> jax.Array:
-        param, wide = narrow, narrow.astype(jnp.float32)
+    def ahead(param: jax.Array, wide: jax.Array, total: jax.Array, rounded: jax.Array) -> jax.Array:
         update = with_known_sum(wide, param, total, rounded)
-        made_by = origin(update)
         results.append(jnp.asarray(param + update).astype(param.dtype) is rounded)
+        return update
+
+    def trial(narrow: jax.Array, total: jax.Array, rounded: jax.Array) -> jax.Array:
+        wide = narrow.astype(jnp.float32)
+        jax.vmap(ahead)(narrow, wide, total, rounded)
+        update = ahead(narrow, wide, total, rounded)
+        made_by = origin(update)
         results.append(made_by is not None and made_by[1][0] is narrow and result_index(wide) == 0)
         return total + update
 

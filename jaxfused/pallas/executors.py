@@ -4,14 +4,16 @@ from typing import Any
 
 import jax
 
-from jaxfused.pallas.multi_tensor.program import Columns, Program, Results, Scalars
+from jaxfused.pallas.multi_tensor.program import Columns, Grid, Program, Results, Scalars
 from jaxfused.pallas.symmetric import Form
 
 
-def launch(program: Program, scalars: Scalars, arrays: Columns, **options: Any) -> Results:
+def launch(
+    program: Program, grid: Grid, scalars: Scalars, arrays: Columns, **options: Any
+) -> Results:
     from jaxfused.pallas.multi_tensor import kernel
 
-    return kernel.run(program, scalars, arrays, **options)
+    return kernel.run(program, grid, scalars, arrays, **options)
 
 
 def product(form: Form, *operands: jax.Array) -> jax.Array:

@@ -16,6 +16,8 @@ from jaxfused.pallas.multi_tensor import ops, tiling
 from jaxfused.pallas.multi_tensor.program import (
     Columns,
     Executor,
+    Extent,
+    Grid,
     Instruction,
     Program,
     Reduction,
@@ -59,8 +61,9 @@ def try_launch(run: Executor, device: Device) -> str | None:
         (stored,), (partials,) = results
         return all(map(np.allclose, stored, expected)) and partials.sum() == sum(map(sum, first))
 
-    operands = [factors], [first, [x * x for x in roots]]
-    return _verdict(functools.partial(run, _PROGRAM), operands, device, is_right)
+    grid = Grid(1, tuple(Extent(1, x.size) for x in roots))
+    operands = [factors[None]], [first, [x * x for x in roots]]
+    return _verdict(functools.partial(run, _PROGRAM, grid), operands, device, is_right)
 
 
 def try_product(run: symmetric.Executor, device: Device) -> str | None:
@@ -79,14 +82,14 @@ def try_product(run: symmetric.Executor, device: Device) -> str | None:
     return _verdict(products, (x, factors), device, functools.partial(np.array_equal, expected))
 
 
-def widest_launch(program: Program, scalars: Scalars, arrays: Columns) -> Results:
+def widest_launch(program: Program, grid: Grid, scalars: Scalars, arrays: Columns) -> Results:
     """A launch with as many bytes of parameters as any, which an old ptxas or driver refuses.
 
     Real leaves would take seconds to compile, so it is padded.
     """
     padding = tiling.MAX_BUFFERS + tiling.MAX_SHARED_BUFFERS
     # The kernel is imported inside the probe, so that a failed import counts.
-    return executors.launch(program, scalars, arrays, padding=padding)
+    return executors.launch(program, grid, scalars, arrays, padding=padding)
 
 
 def _first_failure(attempt: Callable[[Any], str | None]) -> str | None:

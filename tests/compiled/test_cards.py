@@ -4,6 +4,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxfused
@@ -25,6 +26,11 @@ STEPS = {
     "guarded": (lambda: jaxfused.skip_nonfinite(clip_adamw(), loss_scale=8.0), SMALL, "float16"),
     "lamb": (lambda: jaxfused.lamb(0.1), SMALL, "bfloat16"),
     "five_bytes": (lambda: smallest(jaxfused.adamw(0.1)), SMALL[:2], "bfloat16"),
+    "adafactor": (
+        lambda: jaxfused.fuse(optax.adafactor(0.1, min_dim_size_to_factor=8)),
+        [(2, 64, 256), (2, 30, 50)],
+        "float32",
+    ),
     "muon": (lambda: jaxfused.muon(0.1, ns_steps=2), [(3840, 1920)], "bfloat16"),
 }
 MAIN = [name for name in STEPS if name != "forced"]

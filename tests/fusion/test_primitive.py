@@ -123,17 +123,13 @@ def test_derivatives_are_finite_at_a_zero_gradient_and_pass_through_bfloat16_sta
     ref.assert_close(got, jnp.full(3, 2.0))
 
 
-@pytest.mark.parametrize("cause", ["vmap", "differentiation"])
-def test_vmap_and_grad_warn_on_a_gpu_and_raise_if_forced(cause):
+def test_grad_warns_on_a_gpu_and_raises_if_forced():
     def lower(implementation):
         step = first_step(clip_adamw(implementation))
-        fn = (
-            jax.vmap(step)
-            if cause == "vmap"
-            else jax.value_and_grad(lambda *a: optax.tree.sum(step(*a)[0]), 1)
-        )
+        fn = jax.value_and_grad(lambda *a: optax.tree.sum(step(*a)[0]), 1)
         return lower_for_cuda(jax.jit(fn), PARAMS, GRADS)
 
+    cause = "differentiation"
     with pytest.warns(jaxfused.NotFusedWarning, match=cause) as caught:
         assert kernel_aliases(lower(None)) == []
     assert len(caught) == 1
@@ -210,8 +206,8 @@ TRANSFORMED = {
     "scan": (steps, None),
     "cond": (lambda tx: steps(tx, in_cond), None),
     "remat": (lambda tx: steps(tx, jax.checkpoint), None),
-    "vmap of scan": (over_seeds, "`vmap`"),
-    "vmap of cond": (lambda tx: jax.vmap(steps(tx, in_cond)), "`vmap`"),
+    "vmap of scan": (over_seeds, None),
+    "vmap of cond": (lambda tx: jax.vmap(steps(tx, in_cond)), None),
     "jvp": (lambda tx: lambda *args: jax.jvp(steps(tx), args, args)[1][0], "differentiation"),
     "grad of scan": (meta_gradient, "differentiation"),
     "grad of remat": (lambda tx: meta_gradient(tx, jax.checkpoint), "differentiation"),

@@ -15,9 +15,9 @@ def graph_of(fn, *args, rewrites=REWRITES):
     return graph.build(jax.make_jaxpr(fn)(*args), rewrites)
 
 
-def classified(fn, *args):
+def classified(fn, *args, **options):
     built = graph_of(fn, *args)
-    classify.classify(built)
+    classify.classify(built, **options)
     return built
 
 

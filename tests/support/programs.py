@@ -150,6 +150,7 @@ class Program:
     rate_is_sliced: bool
     logs_norm: bool
     donated: tuple
+    members: int  # Of a `vmap` around it all, or 0.
 
     @classmethod
     def draw(cls, seed):
@@ -168,6 +169,7 @@ class Program:
             rate_is_sliced=rng.random() < 0.3 and dtypes == ["float32"],
             logs_norm=rng.random() < 0.3,
             donated=tuple(i for i in range(3) if rng.random() < 0.5),
+            members=rng.choice([0, 0, 0, 0, 0, 1, 2, 3]),
         )
 
     @property
@@ -190,7 +192,14 @@ class Program:
 
     def arguments(self):
         """NumPy arrays: parameters, state, gradients, some rates, and the number 1."""
-        rng, (params, moments, state) = np.random.default_rng(self.seed), self._types
+        rng = np.random.default_rng(self.seed)
+        if not self.members:
+            return self._of_member(rng)
+        members = [self._of_member(rng)[:-1] for _ in range(self.members)]
+        return *jax.tree.map(lambda *xs: np.stack(xs), *members), np.int32(1)
+
+    def _of_member(self, rng):
+        params, moments, state = self._types
 
         def stored(name, types, low):
             leaves = [rng.uniform(low, 1, x.shape).astype(x.dtype) for x in types]
@@ -235,4 +244,4 @@ class Program:
                 step = CONTROLS[name](step)
             return step((params, state, jnp.float32(0)), grads, i)
 
-        return program
+        return jax.vmap(program, (0, 0, 0, 0, None)) if self.members else program

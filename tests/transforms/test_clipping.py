@@ -142,15 +142,6 @@ def test_second_derivatives_pass_through_a_scan(derivative):
     np.testing.assert_allclose(of(jaxfused.global_norm), of(optax.tree.norm), atol=1e-5)
 
 
-@pytest.fixture
-def one_device(monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
-@pytest.mark.usefixtures("one_device")
 @pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jitted"])
 def test_norms_under_vmap_take_every_kind_of_leaf_over_the_whole_range(inner):
     scales, rng = np.array([[1e-30, 1.0], [1e30, 0.0]]), np.random.default_rng(0)
@@ -167,20 +158,6 @@ def test_norms_under_vmap_take_every_kind_of_leaf_over_the_whole_range(inner):
     np.testing.assert_allclose(jax.vmap(jax.vmap(norm))(mapped), expected, rtol=1e-5)
     row = [x[1] for x in mapped]
     np.testing.assert_allclose(jax.vmap(norm)(row), expected[1], rtol=1e-5)
-
-
-@pytest.mark.usefixtures("one_device")
-def test_small_leaves_share_their_sums_under_vmap():
-    def passes(mapped, shared=()):
-        norm = jax.jit(lambda *leaves: jaxfused.global_norm(leaves, implementation="xla"))
-        shapes = [(256, size) for size in mapped], [(size,) for size in shared]
-        leaves = [[jax.ShapeDtypeStruct(x, "float32") for x in group] for group in shapes]
-        return jax.jit(jax.vmap(norm, (0, None))).lower(*leaves).as_text().count("hlo.reduce") / 3
-
-    assert passes([10, 11, 12, 13]) == 1
-    assert passes([10_000, 10_001, 10]) == 3
-    assert passes([8000, 8001, 8002, 8003]) == 3  # The copy's size is bounded.
-    assert passes([10, 11], shared=[12, 13]) == 3  # Joining these would repeat them 256 times.
 
 
 def test_vmap_gathers_no_leaf_that_only_jit_knows_to_be_sharded():

@@ -1,25 +1,52 @@
 """Runs a plan: its launches on an executor, and the rest as ordinary JAX."""
 
 import collections
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxfused._types import Operand
-from jaxfused.fusion.lowering import reductions
+from jaxfused.fusion.lowering import reductions, tables
 from jaxfused.fusion.lowering.launch import run as run_launch
+from jaxfused.fusion.planning.axes import is_reshape
 from jaxfused.fusion.planning.classify import fold_of
-from jaxfused.fusion.planning.graph import Kind, Node, Value, before
+from jaxfused.fusion.planning.graph import REDUCTIONS, Kind, Node, Value
 from jaxfused.fusion.planning.plan import Launch, Plan, Stage
+from jaxfused.fusion.planning.views import Layout
 from jaxfused.internals import jaxprs, types
 
-_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _MAX_DEPTH = 64  # Of the scalar work that is done for all leaves at once.
 
 
 def _scalars(node: Node) -> list[Value]:
     return [v for v in node.inputs if not v.is_array]
+
+
+def _type(value: Value) -> Hashable:
+    """Equal for the values that one stack can hold."""
+    if value.size == 1:
+        return value.dtype
+    spec = value.aval.sharding.spec
+    return value.dtype, *((n, spec[i]) for i, n in enumerate(value.aval.shape) if n != 1)
+
+
+def _without_unit_axes(value: Value) -> Value:
+    """What a value was before it gained or lost axes of extent 1."""
+    while value.node and is_reshape(value.node) and _type(value.node.inputs[0]) == _type(value):
+        if value.node.inputs[0].is_array:
+            break
+        (value,) = value.node.inputs
+    return value
+
+
+def _squeezed_work(node: Node, *operands: jax.Array) -> jax.Array:
+    shapes = (v.aval.shape for v in node.inputs)
+    return jaxprs.bind(node.eqn, list(map(tables.unsqueezed, operands, shapes)))[0].squeeze()
 
 
 class _Run:
@@ -29,7 +56,7 @@ class _Run:
         self._env = env
         self._emulate = emulate
         self._subtotals: dict[Node, list[reductions.Subtotal]] = collections.defaultdict(list)
-        self._vectors: dict[tuple[Value, ...], jax.Array] = {}
+        self._stacks: dict[tuple[Value, ...], jax.Array] = {}
         self._overwritten: set[Value] = set()
 
     def read(self, value: Value) -> Operand:
@@ -50,52 +77,60 @@ class _Run:
 
     def node(self, node: Node) -> None:
         if node.kind is Kind.REDUCE:
-            shares = [row[run] for row, run in self._subtotals[node]]
-            results = [reductions.finish(node, shares, list(map(self.read, _scalars(node))))]
+            shares = [stack[run] for stack, run in self._subtotals[node]]
+            total = reductions.finish(node, shares, list(map(self._squeezed, _scalars(node))))
+            results = [tables.unsqueezed(total, node.outputs[0].aval.shape)]
         else:
             traced = (var.aval for var in node.eqn.invars)
             inputs = list(map(types.placed_as, map(self.read, node.inputs), traced))
             results = list(map(types.as_bare, jaxprs.bind(node.eqn, inputs)))
         self._env.update(zip(node.outputs, results, strict=True))
 
+    def _squeezed(self, value: Value) -> jax.Array:
+        return jnp.asarray(self.read(value), value.dtype).squeeze()
+
     def _work(self, value: Value) -> object:
-        """What a scalar is made by, if that can be done to a vector as well."""
+        """What a scalar is made by, if that can be done to a stack as well."""
         node = value.node
-        if node is None:
+        if node is None or (node.kind is not Kind.REDUCE and node.arrays):
             return None
         if node.kind is Kind.REDUCE:
-            return fold_of(node), len(self._subtotals[node]), len(_scalars(node))
-        dtypes = [v.dtype for v in node.inputs if v.size == 1]
-        if len(dtypes) == len(node.inputs) and node.op and node.op.accepts(dtypes, value.dtype):
-            return node.name, node.eqn.params, dtypes
+            return fold_of(node), len(self._subtotals[node]), list(map(_type, _scalars(node)))
+        dtypes = [v.dtype for v in node.inputs]
+        if node.name in REDUCTIONS or (node.op and dtypes and node.op.accepts(dtypes, value.dtype)):
+            shapes = [v.aval.shape for v in node.inputs if v.size != 1]
+            return node.name, node.eqn.params, list(map(_type, node.inputs)), shapes
         return None
 
-    def _vector(self, column: tuple[Value, ...], depth: int = 0) -> jax.Array:
-        """A scalar for each leaf. Equal work, such as LAMB's trust ratio, is done on one vector."""
-        column = tuple(before(value, *_RESHAPES) for value in column)
-        if column not in self._vectors:
-            self._vectors[column] = self._make_vector(column, depth)
-        return self._vectors[column]
+    def _stack(self, column: Sequence[Value], depth: int = 0) -> jax.Array:
+        """A scalar of each leaf. Equal work, such as LAMB's trust ratio, is done on one stack."""
+        column = tuple(map(_without_unit_axes, column))
+        if column not in self._stacks:
+            self._stacks[column] = self._make_stack(column, depth)
+        return self._stacks[column]
 
-    def _make_vector(self, column: tuple[Value, ...], depth: int) -> jax.Array:
-        first, work = column[0], self._work(column[0])
+    def _make_stack(self, column: tuple[Value, ...], depth: int) -> jax.Array:
         if len(set(column)) == 1:
-            return jnp.broadcast_to(jnp.asarray(self.read(first), first.dtype).ravel(), len(column))
+            return lax.broadcast(self._squeezed(column[0]), [len(column)])
+        work = self._work(column[0])
         if work is None or depth > _MAX_DEPTH or any(self._work(v) != work for v in column):
-            return jnp.concatenate([jnp.asarray(self.read(v), v.dtype).ravel() for v in column])
+            return jnp.concatenate([self._squeezed(v)[None] for v in column])
         nodes = [v.node for v in column if v.node]
-        inputs = [self._vector(c, depth + 1) for c in zip(*map(_scalars, nodes), strict=True)]
-        if nodes[0].kind is Kind.REDUCE:
-            columns = zip(*(self._subtotals[node] for node in nodes), strict=True)
-            return reductions.finish(nodes[0], list(map(reductions.gather, columns)), inputs)
-        return jaxprs.bind(nodes[0].eqn, inputs)[0]
+        operands = (_scalars(x) if x.kind is Kind.REDUCE else x.inputs for x in nodes)
+        inputs = [self._stack(c, depth + 1) for c in zip(*operands, strict=True)]
+        if nodes[0].kind is not Kind.REDUCE:
+            return jax.vmap(functools.partial(_squeezed_work, nodes[0]))(*inputs)
+        columns = zip(*(self._subtotals[node] for node in nodes), strict=True)
+        finish = jax.vmap(functools.partial(reductions.finish, nodes[0]))
+        return finish(list(map(reductions.gather, columns)), inputs)
+
+    def _stacks_of(self, column: list[tuple[Value, Layout]]) -> Iterator[tuple[jax.Array, Layout]]:
+        for (_, layout), alike in itertools.groupby(column, lambda x: (_type(x[0]), x[1])):
+            yield self._stack([value for value, _ in alike]), layout
 
     def _launch(self, launch: Launch) -> list[jax.Array]:
         """Returns the partial results of its reductions."""
-        scalars = [
-            self._vector(tuple(column)) if len(column) > 1 else self.read(column[0])
-            for column in launch.scalars
-        ]
+        scalars = [list(self._stacks_of(column)) for column in launch.scalars]
         arrays = [list(map(self.read, column)) for column in launch.arrays]
         stored, partials = run_launch(launch, scalars, arrays, emulate=self._emulate)
         for store, values, results in zip(

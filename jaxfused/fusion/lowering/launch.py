@@ -18,20 +18,25 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxfused._types import Aval, MlirValue
 from jaxfused.fusion import report
+from jaxfused.fusion.lowering import tables
 from jaxfused.fusion.planning import shards
 from jaxfused.fusion.planning.graph import Value
 from jaxfused.fusion.planning.plan import Launch
+from jaxfused.fusion.planning.views import Layout, Shape
 from jaxfused.internals import lowering, types
 from jaxfused.pallas import executors
 from jaxfused.pallas.multi_tensor import ops, reference, tiling
 from jaxfused.pallas.multi_tensor.program import (
     Columns,
     Executor,
+    Grid,
     Places,
     Program,
     Results,
-    Scalars,
 )
+
+# For each scalar that a launch is passed: stacks of its leaves' values. See `tables`.
+Stacks = Sequence[Sequence[tuple[jax.Array, Layout]]]
 
 launch_p = core.Primitive("jaxfused_launch")
 launch_p.multiple_results = True
@@ -69,7 +74,7 @@ def coordinates(mesh: AbstractMesh, names: Sequence[Hashable]) -> list[jax.Array
 
 def partials_spec(mesh: AbstractMesh) -> PartitionSpec:
     """The blocks of all devices lie side by side."""
-    return PartitionSpec(None, shards.open_axes(mesh))
+    return PartitionSpec(None, None, shards.open_axes(mesh))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +82,11 @@ class _Call:
     """A launch without its values."""
 
     program: Program
-    tree: Any  # The structure of `(scalars, arrays)`.
-    sizes: tuple[int, ...]
-    blocks: int
+    grid: Grid
+    tree: Any  # The structure of `(stacks, arrays)`.
+    layouts: tuple[tuple[Layout, ...], ...]  # Of the stacks.
+    shapes: tuple[Shape, ...]  # Of the leaves.
+    stored: tuple[tuple[Shape, ...], ...]
     shardings: tuple[Any, ...]  # All None without a mesh.
     executor: Executor
     aligned: Places
@@ -95,40 +102,45 @@ def _is_aligned(value: Value) -> bool:
     return value.size * value.dtype.itemsize % tiling.BUFFER_ALIGNMENT_BYTES == 0
 
 
-def run(launch: Launch, scalars: Scalars, arrays: Columns, *, emulate: bool) -> Results:
-    """See `program.Executor`."""
-    operands, tree = jax.tree.flatten((scalars, arrays))
-    executor = reference.run if emulate else executors.launch
-    sizes, shardings = tuple(launch.sizes), tuple(launch.shardings)
+def run(launch: Launch, scalars: Stacks, arrays: Columns, *, emulate: bool) -> Results:
+    """See `program.Executor`. What is stored has the shapes of the launch's values."""
+    operands, tree = jax.tree.flatten(([[x for x, _ in column] for column in scalars], arrays))
     aligned = frozenset(
         (i, leaf)
         for i, column in enumerate(launch.arrays)
         for leaf, value in enumerate(column)
         if _is_aligned(value)
     )
-    blocks = launch.first_blocks[-1]
-    call = _Call(launch.program, tree, sizes, blocks, shardings, executor, aligned)
+    call = _Call(
+        launch.program,
+        launch.grid,
+        tree,
+        tuple(tuple(layout for _, layout in column) for column in scalars),
+        tuple(launch.shapes),
+        tuple(tuple(value.aval.shape for value in column) for column in launch.stores),
+        tuple(launch.shardings),
+        reference.run if emulate else executors.launch,
+        aligned,
+    )
     results = iter(launch_p.bind(*operands, call=call))
-    stored = [list(itertools.islice(results, len(sizes))) for _ in launch.program.stores]
-    return stored, list(results)
+    return [list(itertools.islice(results, len(x))) for x in launch.stores], list(results)
 
 
 @launch_p.def_abstract_eval
-def _types(*avals: Aval, call: _Call) -> list[Aval]:
-    leaves, blocks, where = call.tree.unflatten(avals)[1][0], call.blocks, dict[str, Any]()
+def _types(*_: Aval, call: _Call) -> list[Aval]:
+    program, grid, devices, where = call.program, call.grid, 1, None
     if call.shardings[0] is not None:
         mesh = call.shardings[0].mesh
-        leaves = [x.update(sharding=s) for x, s in zip(leaves, call.shardings, strict=True)]
-        blocks *= math.prod(mesh.shape[name] for name in shards.open_axes(mesh))
-        where = {"sharding": NamedSharding(mesh, partials_spec(mesh))}
-    program = call.program
-    return [
-        x.update(shape=program.shape(r, x.shape), dtype=program.dtype(r), weak_type=False)
-        for r, _ in program.stores
-        for x in leaves
-    ] + [
-        jax.core.ShapedArray((len(rows), blocks), accumulator.dtype, **where)
-        for accumulator, rows in program.partials_rows.items()
+        devices = math.prod(mesh.shape[name] for name in shards.open_axes(mesh))
+        where = NamedSharding(mesh, partials_spec(mesh))
+    stored = [
+        jax.core.ShapedArray(shape, dtype, sharding=sharding)
+        for shapes, dtype in zip(call.stored, program.stored_dtypes, strict=True)
+        for shape, sharding in zip(shapes, call.shardings, strict=True)
+    ]
+    return stored + [
+        jax.core.ShapedArray((*shape[:2], shape[2] * devices), dtype, sharding=where)
+        for shape, dtype in tiling.partials_types(program, grid)
     ]
 
 
@@ -142,25 +154,32 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: MlirValue, call: _Call) -> Sequ
         for_export = lowering.target(ctx).is_forward_compatible
         executor = functools.partial(executors.launch, for_export=for_export, aligned=call.aligned)
 
-    def local(*operands: jax.Array, more_scalars: Scalars = ()) -> Sequence[jax.Array]:
-        scalars, arrays = call.tree.unflatten(operands)
+    def local(*operands: jax.Array, positions: Sequence[jax.Array] = ()) -> Sequence[jax.Array]:
+        stacks, arrays = call.tree.unflatten(operands)
         with types.unchecked():
-            return jax.tree.leaves(executor(program, [*scalars, *more_scalars], arrays))
+            pairs = zip(stacks, call.layouts, strict=True)
+            scalars = [jnp.concatenate(list(map(tables.entries, *pair)), 1) for pair in pairs]
+            scalars += (jnp.broadcast_to(x, (call.grid.segments, *x.shape)) for x in positions)
+            stored, partials = executor(program, call.grid, scalars, arrays)
+            return [
+                x.reshape(shards.local_shape(shape, sharding))
+                for column, shapes in zip(stored, call.stored, strict=True)
+                for x, shape, sharding in zip(column, shapes, call.shardings, strict=True)
+            ] + partials
 
     def sharded(*operands: jax.Array) -> Sequence[jax.Array]:
         mesh, specs = call.shardings[0].mesh, [sharding.spec for sharding in call.shardings]
-        scalars, columns = call.tree.unflatten(operands)
-        in_specs = [PartitionSpec()] * len(scalars) + specs * len(columns)
+        in_specs = [tables.spec(layout) for layouts in call.layouts for layout in layouts]
+        in_specs += specs * len(program.arrays)
         out_specs = specs * len(program.stores) + [partials_spec(mesh)] * len(program.partials_rows)
         if not any(x.operation is ops.POSITION and x.args for x in program.instructions):
             return on_shards(local, mesh, operands, in_specs, out_specs)
         names = shards.open_axes(mesh)
-        shapes = [(*x.shape[:-1], x.shape[-1] * program.span(0)) for x in columns[0]]
 
         def located(*operands: jax.Array) -> Sequence[jax.Array]:
             device = dict(zip(names, operands, strict=False))
-            more = shards.position_scalars(shapes, call.shardings, device)
-            return local(*operands[len(names) :], more_scalars=more)
+            more = shards.position_scalars(call.shapes, call.shardings, device)
+            return local(*operands[len(names) :], positions=more)
 
         in_specs = [*map(PartitionSpec, names), *in_specs]
         return on_shards(located, mesh, [*coordinates(mesh, names), *operands], in_specs, out_specs)
@@ -170,7 +189,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: MlirValue, call: _Call) -> Sequ
     key = call, lowering.current_block(), args
     if key not in earlier:
         earlier[key] = mlir.lower_fun(local if call.shardings[0] is None else sharded)(ctx, *args)
-        report.add_launch(ctx, program, call.sizes)
+        report.add_launch(ctx, program, call.grid.sizes)
     return earlier[key]
 
 

@@ -102,7 +102,8 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
         report.add_note(ctx, f"On plain XLA: {note}.", warning=surprises)
     if route.hidden_cast and chosen.launches:
         report.add_note(ctx, report.HIDDEN_CAST, warning=True)
-    written = (sum(sum(x.sizes) for x in stage.launches if x.stores) for stage in chosen.stages)
+    updating = ([x for x in stage.launches if x.stores and x.arrays] for stage in chosen.stages)
+    written = (sum(sum(x.sizes) for x in launches) for launches in updating)
     with report.editing(ctx) as record:
         record.parameters += max(written)
 
@@ -144,7 +145,7 @@ def _lower(
     if miss and not forced:
         return plain(miss)
     where = donation.find(around), arrivals.find(ctx, around), auto_sharding.find(ctx, around)
-    chosen = plan.make(jaxpr, *where, always_launch=forced)
+    chosen = plan.make(jaxpr, *where, always_launch=forced, members=route.members)
     if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
         if forced or not chosen.launches:
             return plain(report.UNPLACED)

@@ -8,28 +8,18 @@ from typing import Any
 import numpy as np
 
 from jaxfused._types import Aval
-from jaxfused.fusion.planning import grouping
-from jaxfused.fusion.planning.graph import Graph, Kind, Node, UnionFind, Value, live
+from jaxfused.fusion.planning import axes, extra_passes, grouping
+from jaxfused.fusion.planning.graph import REDUCTIONS, Graph, Kind, Node, Value, live
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Operation
 
-# Each reduction, and the primitive that does the same to a pair.
-REDUCTIONS = {
-    "reduce_sum": "add",
-    "reduce_max": "max",
-    "reduce_min": "min",
-    "reduce_and": "and",
-    "reduce_or": "or",
-}
 _FOLDS = {"add": "add", "max": "max", "min": "min", "and": "min", "or": "max"}
 _COMPLEX = frozenset(map(np.dtype, (np.complex64, np.complex128)))
-# XLA fuses nothing with these, so it too has their operands and results in memory.
-_UNFUSIBLE = {"dot_general", "conv_general_dilated", "sort", "while", "scan", "opaque"}
 
-_NO_SUCH_OPERATION = "not one of the kernels' elementwise operations or whole-leaf reductions"
+_NO_SUCH_OPERATION = "not one of the kernels' elementwise operations or reductions"
+_MISFIT_GROUPS = "kernels take one group size a leaf, and no sum over groups"
 _REASONS = {
     "jaxfused": "it asked for implementation='xla'",
-    **{x.name: "kernels take one group size a leaf, and no sum over groups" for x in ops.ON_GROUPS},
     "cond": "it spares work on some steps, or its branches hold work that kernels cannot do",
 }
 
@@ -48,11 +38,8 @@ def can_map(op: Operation | None, operands: Sequence[Aval], results: Sequence[Av
 
 
 def is_one_pass(node: Node) -> bool:
-    """Whether a node is elementwise or a whole-leaf reduction, whatever its dtypes."""
-    if node.name in REDUCTIONS:
-        return node.outputs[0].size == 1
-    has_one_shape = len({v.aval.shape for v in node.arrays}) == 1
-    return node.op in ops.ON_GROUPS or (node.op is not None and has_one_shape)
+    """Whether a node is elementwise, a broadcast, a reshape or a reduction, whatever its dtypes."""
+    return node.op is not None or node.name in REDUCTIONS or axes.is_reshape(node)
 
 
 def _uniform_values(nodes: Sequence[Node]) -> set[Value]:
@@ -80,12 +67,12 @@ def _keep_booleans_in_registers(graph: Graph) -> None:
     changed = True
     while changed:
         changed = False
-        in_memory = {v for n in graph.nodes if n.kind is Kind.XLA for v in n.inputs + n.outputs}
+        in_memory = {v for n in graph.nodes if n.on_xla for v in n.arrays} - graph.uniform
         in_memory.update(graph.inputs, graph.outputs)
         for node in graph.nodes:
-            if node.kind is not Kind.XLA and any(
-                v.is_array and v.dtype not in ops.STORABLE and (v in in_memory or v.node is None)
-                for v in node.inputs + node.outputs
+            if not node.on_xla and any(
+                v.dtype not in ops.STORABLE and (v in in_memory or not v.is_mapped)
+                for v in node.arrays
             ):
                 node.kind, changed = Kind.XLA, True
 
@@ -95,53 +82,90 @@ def fold_of(node: Node) -> str:
     return _FOLDS[REDUCTIONS.get(node.name, node.name)]
 
 
-def _is_whole_reduction(node: Node, uniform: set[Value]) -> bool:
-    if node.name not in REDUCTIONS or node.outputs[0].aval.shape != ():
+def _can_reduce(node: Node) -> bool:
+    if node.name not in REDUCTIONS or not 0 < node.outputs[0].size < node.inputs[0].size:
         return False
-    (array,) = node.inputs
-    if not array.is_array or array in uniform:
-        return False
-    if array.dtype in ops.BOOLS:
-        return array.is_mapped and node.name != "reduce_sum"
-    return array.dtype in ops.NUMBERS and node.name not in ("reduce_and", "reduce_or")
+    if node.inputs[0].dtype in ops.BOOLS:
+        return node.name != "reduce_sum"
+    return node.inputs[0].dtype in ops.NUMBERS and node.name not in ("reduce_and", "reduce_or")
 
 
-def classify(graph: Graph) -> None:
-    """Marks each node that a kernel can do."""
+def _by_types(graph: Graph) -> dict[Node, Kind]:
+    """The nodes that a kernel could do, to go by each alone."""
     # A kernel for the real steps in a complex leaf's update would only force them into memory.
-    on_complex = _complex_work(graph.nodes)
-    candidates = [node for node in graph.nodes if node not in on_complex]
+    on_complex, kinds = _complex_work(graph.nodes), {}
     is_map = functools.cache(can_map)  # Leaves of one shape ask the same.
-    for node in candidates:
+    for node in graph.nodes:
+        if node in on_complex or not node.arrays:
+            continue
         operands, results = (tuple([v.aval for v in vs]) for vs in (node.inputs, node.outputs))
-        if is_map(node.op, operands, results) and node.eqn.params.get("accuracy") is None:
-            node.kind = Kind.MAP
+        if is_map(node.op, operands, results):
+            if node.eqn.params.get("accuracy") is None:
+                kinds[node] = Kind.MAP
+        elif axes.is_spread(node) or axes.is_reshape(node):
+            if node.outputs[0].dtype in ops.DTYPES:
+                kinds[node] = Kind.MAP
+        elif _can_reduce(node):
+            kinds[node] = Kind.REDUCE
+    return kinds
+
+
+def _settle(graph: Graph) -> None:
+    """Hands back what cannot stay on the kernels, now that other nodes have left them."""
     graph.uniform = _uniform_values(graph.nodes)
-    for node in candidates:
-        if _is_whole_reduction(node, graph.uniform):
-            node.kind = Kind.REDUCE
-    while True:
-        _keep_booleans_in_registers(graph)
-        graph.uniform = _uniform_values(graph.nodes)
-        if not (misfits := grouping.misfits(graph)):
-            return
-        for node in misfits:
+    for node in graph.nodes:
+        if node.kind is Kind.REDUCE and node.inputs[0] in graph.uniform:
             node.kind = Kind.XLA
+    _keep_booleans_in_registers(graph)
+    graph.uniform = _uniform_values(graph.nodes)
+
+
+def classify(graph: Graph, *, always_launch: bool = True, on_mesh: bool = False) -> None:
+    """Marks each node that the kernels take.
+
+    Without `always_launch`, XLA keeps the work for which a launch would add a pass over memory.
+    """
+    kinds = _by_types(graph)
+    while True:
+        for node in graph.nodes:
+            node.kind = Kind.XLA if node in graph.refused else kinds.get(node, Kind.XLA)
+        graph.uniform = _uniform_values(graph.nodes)
+        axes.mark_statistics(graph)
+        _settle(graph)
+        if not always_launch and extra_passes.avoid(graph):
+            _settle(graph)
+        misfits = dict.fromkeys(grouping.misfits(graph), _MISFIT_GROUPS)
+        if not (misfits := misfits or axes.misfits(graph, on_mesh=on_mesh)):
+            return
+        graph.refused |= misfits
+        for value in (v for node in graph.nodes for v in node.inputs + node.outputs):
+            value.is_array = value.size > 1
+
+
+def _is_leading(node: Node) -> bool:
+    """Whether a reduction keeps only leading axes."""
+    return node.name in _FOLDS or (
+        axes.pattern_of(node, node.inputs[0]) == axes.leading(node.outputs[0].size)
+    )
 
 
 def merge_reductions(graph: Graph) -> None:
-    """Makes one node of `sum(a) + sum(b) + c`, so that a global norm is one reduction."""
+    """Makes one node of `sum(a) + sum(b) + c`, so that a global norm is one reduction.
+
+    The sums may keep leading axes, as those of a `vmap`.
+    """
     uses = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])
     for node in graph.nodes:
-        if node.name not in _FOLDS or node.outputs[0].aval.shape != ():
+        if node.name not in _FOLDS or any(v.is_array for v in node.inputs + node.outputs):
             continue
         if node.name in ("and", "or") and node.outputs[0].dtype not in ops.BOOLS:
             continue
         terms: list[Value] = []
         for value in node.inputs:
             part = value.node
-            alone = uses[value] == 1
-            if part and part.kind is Kind.REDUCE and alone and fold_of(part) == fold_of(node):
+            alone = uses[value] == 1 and value.aval.shape == node.outputs[0].aval.shape
+            is_part = part and part.kind is Kind.REDUCE and alone and _is_leading(part)
+            if part and is_part and fold_of(part) == fold_of(node):
                 node.kind = Kind.REDUCE
                 terms += part.inputs
                 part.inputs = []
@@ -151,61 +175,11 @@ def merge_reductions(graph: Graph) -> None:
     graph.nodes = live(graph.nodes, graph.outputs)
 
 
-def _unfusible_nodes(graph: Graph) -> set[Node]:
-    """`_UNFUSIBLE`, collectives, and changes of sharding on the way into or out of the function."""
-    ends = {*graph.inputs, *graph.outputs}
-    return {
-        node
-        for node in graph.nodes
-        if node.name in _UNFUSIBLE
-        or (node.eqn.effects and node.name != "cond")
-        or (node.name in ("reshard", "sharding_constraint") and not ends.isdisjoint(node.arrays))
-    }
-
-
-def _looped_over(node: Node) -> list[Value]:
-    """The arrays that XLA could keep in registers between this node and its neighbours."""
-    if node.name == "cond":  # XLA moves work on the results into the branches.
-        return [v for v in node.outputs if v.is_array]
-    return node.arrays
-
-
-def avoid_extra_passes(graph: Graph) -> None:
-    """Gives back to XLA what it would fuse with work that only XLA can do.
-
-    XLA does elementwise work in the same loop as a broadcast, a row sum or the random numbers next
-    to it, as in Adafactor. A kernel in the middle would force its operands and results into memory.
-    """
-    uniform, unfusible = graph.uniform, _unfusible_nodes(graph)
-    nodes = [node for node in graph.nodes if node not in unfusible]
-    if all(uniform.issuperset(_looped_over(n)) for n in nodes if n.kind is Kind.XLA):
-        return
-    arrays = {n: [v for v in _looped_over(n) if v not in uniform] for n in nodes}
-    nodes = [node for node in nodes if arrays[node]]
-    fusions = UnionFind()
-    for node in nodes:
-        for value in arrays[node]:
-            if value.node is not None and value.node not in unfusible:
-                fusions.union(node, value.node)
-    # Fusions that write also merge over a common operand. A norm has a pass of its own.
-    on_xla = [node for node in nodes if node.kind is Kind.XLA]
-    in_memory = {*graph.outputs, *(v for n in graph.nodes if n.kind is Kind.XLA for v in n.arrays)}
-    writers = [n for n in nodes if any(v.is_array and v in in_memory for v in n.outputs)]
-    writing = set(map(fusions.find, on_xla + writers))
-    for node in [node for node in nodes if fusions.find(node) in writing]:
-        for value in arrays[node]:
-            fusions.union(node, value)
-    lost = set(map(fusions.find, on_xla))
-    for node in nodes:
-        if node.kind is not Kind.XLA and fusions.find(node) in lost:
-            node.kind = Kind.XLA_FUSION
-
-
 def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
     on_complex = _complex_work(graph.nodes)
     by_dtype: dict[str, set[str]] = collections.defaultdict(set)
-    by_operation: collections.Counter[str] = collections.Counter()
+    by_operation: collections.Counter[tuple[str, str]] = collections.Counter()
     for node in graph.nodes:
         arrays = [v for v in node.arrays if v not in graph.uniform]
         if node.kind is not Kind.XLA or not arrays or node.name == "opaque":
@@ -216,15 +190,16 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
         if refused is not None:
             by_dtype[str(refused)].add(name)
         else:
-            by_operation[name] += 1
+            by_operation[
+                name, graph.refused.get(node) or _REASONS.get(name, _NO_SUCH_OPERATION)
+            ] += 1
     dtype_notes = [
         f"{', '.join(sorted(names))}: kernels do not work on {dtype} arrays"
         for dtype, names in by_dtype.items()
     ]
-    other_notes = [
-        f"{count} x {name}: {_REASONS.get(name, _NO_SUCH_OPERATION)}"
-        for name, count in by_operation.items()
-    ]
+    other_notes = [f"{count} x {name}: {why}" for (name, why), count in by_operation.items()]
+    if count := axes.outputs_without_a_leaf(graph):
+        other_notes.append(f"{count} x work on broadcasts alone: it reads no leaf of their size")
     if count := sum(node.kind is Kind.XLA_FUSION for node in graph.nodes):
         reason = "a launch for them would add a pass over memory"
         other_notes.append(f"{count} x other operations on the same leaves: {reason}")

@@ -61,7 +61,7 @@ def _is_harmless(eqn: Equation) -> bool:
 
 
 def _is_cheap(branch: Graph) -> bool:
-    """Whether all work on large arrays is elementwise or a whole-leaf reduction."""
+    """Whether all work on large arrays is of a kind that kernels take."""
     return all(
         all(v.size <= _TABLE_SIZE for v in node.arrays) or classify.is_one_pass(node)
         for node in branch.nodes

@@ -45,7 +45,7 @@ class Cutter:
     def _turn(self, job: Job) -> Arrival:
         """When a leaf's work can be done or, if it is for a batch, when that can."""
         takers = (self._taken[v] for v in job.stores if v in self._taken)
-        return max(takers, default=self._latest(job.arrays + job.scalars))
+        return max(takers, default=self._latest([*job.arrays, *dict(job.scalars)]))
 
     def _waiting_bytes(self, job: Job) -> int:
         """Of what comes last or goes into a batch. The rest, such as moments, is there anyway."""

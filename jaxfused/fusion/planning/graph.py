@@ -1,6 +1,7 @@
 """A jaxpr as a flat graph, with calls inlined, common subexpressions merged and dead code dropped.
 
-An array here is a value of more than one element. Any other is a scalar.
+An array here is a value of more than one element, unless `axes` finds that it is a statistic. Any
+other is a scalar.
 """
 
 import dataclasses
@@ -19,13 +20,23 @@ from jaxfused.internals import jaxprs, types
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Operation
 
+# Each reduction, and the primitive that does the same to a pair.
+REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_and": "and",
+    "reduce_or": "or",
+}
+
 
 class Kind(enum.Enum):
     """Who runs a node. The kernels take MAP and REDUCE, and XLA takes the rest."""
 
     XLA = enum.auto()  # No kernel can do it.
-    MAP = enum.auto()  # Elementwise over an array.
-    REDUCE = enum.auto()  # Folds every element of its inputs, arrays and scalars alike, into one.
+    MAP = enum.auto()  # Elementwise over an array, or a broadcast to one, or a reshape of one.
+    REDUCE = enum.auto()  # Folds its arrays along some axes or all, and its scalars with them.
+    STATISTIC = enum.auto()  # Work on statistics alone.
     XLA_FUSION = enum.auto()  # A kernel could, but XLA fuses it with work that only XLA can do.
     UNPLACED = enum.auto()  # A kernel could, if its arrays were known to have equal shards.
 
@@ -52,11 +63,19 @@ class Value:
         return self.node is not None and self.node.kind is Kind.MAP
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """An optimizer's fused `update` that was inlined."""
+
+    members: int  # Of the `vmap`s around it.
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
     eqn: core.JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
+    call: Call | None = None  # The innermost that it comes from.
     kind: Kind = Kind.XLA
     name: str = dataclasses.field(init=False)
     op: Operation | None = dataclasses.field(init=False)  # If it is elementwise.
@@ -66,6 +85,8 @@ class Node:
 
     @property
     def arrays(self) -> list[Value]:
+        if self.kind is Kind.STATISTIC:  # Its uniform operands are made on demand, as it is.
+            return []
         return [v for v in self.inputs + self.outputs if v.is_array]
 
     @property
@@ -78,8 +99,11 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    members: int = 1  # Of the `vmap`s around the function.
     # Arrays that are computed from scalars alone, such as `zeros_like`. They belong to no leaf.
     uniform: set[Value] = dataclasses.field(default_factory=set)
+    # The nodes that a kernel could do by their types, but should not, with the reason.
+    refused: dict[Node, str] = dataclasses.field(default_factory=dict)
 
 
 class UnionFind:
@@ -141,6 +165,7 @@ class Builder:
     def __init__(self, rewrites: Mapping[str, Rewrite]) -> None:
         self.nodes: list[Node] = []
         self.rewrites = rewrites
+        self._call: Call | None = None
         self._traced: dict[Hashable, Any] = {}
         self._known: dict[Hashable, list[Value]] = {}
         self._scalars: dict[Hashable, Value] = {}
@@ -169,7 +194,11 @@ class Builder:
 
     def add(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         if (called := callee(eqn)) is not None:
-            return self.inline(called, inputs)
+            outer = self._call
+            if eqn.primitive.name == "jaxfused" and eqn.params["route"].elements:
+                self._call = Call(eqn.params["route"].members)
+            inlined, self._call = self.inline(called, inputs), outer
+            return inlined
         rewrite = self.rewrites.get(eqn.primitive.name)
         results = rewrite(self, eqn, inputs) if rewrite else None
         return self.keep(eqn, inputs) if results is None else results
@@ -191,7 +220,7 @@ class Builder:
         except TypeError:  # A parameter is unhashable.
             outputs = []
         if not outputs:
-            node = Node(eqn, inputs, outputs)
+            node = Node(eqn, inputs, outputs, self._call)
             outputs.extend(Value(v.aval, node) for v in eqn.outvars)
             self.nodes.append(node)
         return outputs

@@ -2,22 +2,22 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxfused._trees import even_parts
 from jaxfused._types import Jaxpr
-from jaxfused.fusion.planning import classify, cuts, jobs, shards
-from jaxfused.fusion.planning.graph import Builder, Graph, Kind, Node, Value, build, find_leaves
+from jaxfused.fusion.planning import classify, copies, cuts, jobs, shards, views
+from jaxfused.fusion.planning.graph import Graph, Node, Value, build, find_leaves
 from jaxfused.fusion.planning.jobs import Job
 from jaxfused.fusion.planning.rewrites import REWRITES
 from jaxfused.fusion.planning.schedule import schedule
+from jaxfused.fusion.planning.views import Layout, Shape
 from jaxfused.pallas.multi_tensor import tiling
-from jaxfused.pallas.multi_tensor.program import Program, Scalar, Store
+from jaxfused.pallas.multi_tensor.program import Grid, Per, Program, Scalar, Store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,22 +33,18 @@ class Launch:
     """A program and its leaves. Each list of lists holds columns over the leaves."""
 
     program: Program
+    grid: Grid  # On one device.
+    shapes: list[Shape]  # On a mesh, those that the shardings belong to.
     shardings: list[NamedSharding | None]
-    scalars: list[list[Value]]
+    scalars: list[list[tuple[Value, Layout]]]
     arrays: list[list[Value]]
     stores: list[list[Value]]
-    reductions: list[list[Node]]
+    reductions: list[list[tuple[Node, Layout]]]
 
     @property
     def sizes(self) -> list[int]:
         """Of each leaf, on one device."""
-        leaves = zip(self.arrays[0], self.shardings, strict=True)
-        return [v.size * self.program.span(0) // shards.count(sharding) for v, sharding in leaves]
-
-    @property
-    def first_blocks(self) -> list[int]:
-        """See `tiling.first_blocks`."""
-        return tiling.first_blocks(self.sizes, tiling.choose(self.program))
+        return self.grid.sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,24 +115,38 @@ def _columns(rows: Iterator[Any]) -> list[list[Any]]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
-def _scalar(column: Sequence[Value]) -> Scalar:
-    first = column[0]
-    if any(v is not first for v in column):
-        return Scalar(first.dtype, per_leaf=True)
+def _scalar(column: Sequence[tuple[Value, Layout]]) -> Scalar:
+    (first, layout), per = column[0], views.per(column[0][1])
+    if per is not Per.SEGMENT or any(v is not first for v, _ in column):
+        return Scalar(first.dtype, per_leaf=True, per=per)
+    if first.size > 1:
+        return Scalar(first.dtype, per_leaf=any(x != layout for _, x in column))
     if first.constant is None:
         return Scalar(first.dtype)
     return Scalar(first.dtype, np.asarray(first.constant, first.dtype).tobytes())
 
 
+def _in_order(work: list[Job]) -> list[Job]:
+    """Leaves with the same replicas and statistics stand together, and so share XLA's work."""
+    kinds: dict[Hashable, int] = {}
+
+    def key(job: Job) -> tuple[str, int]:
+        kind = job.view if job.view.in_strips else job.view.layouts[()]
+        replicas = str(job.sharding and shards.axes_of(job.sharding))
+        return replicas, kinds.setdefault(kind, len(kinds))
+
+    return sorted(work, key=key)
+
+
 def _launches(program: Program, work: list[Job]) -> Iterator[Launch]:
     """As few launches, of even length, as hold leaves that do the same work."""
-    # Leaves with the same replicas stand together, and so share a subtotal.
-    work = sorted(work, key=lambda job: str(job.sharding and shards.axes_of(job.sharding)))
-    for part in even_parts(work, tiling.max_leaves(program)):
-        columns = _columns(job.scalars for job in part)
+    for part in even_parts(_in_order(work), tiling.max_leaves(program)):
+        columns, view = _columns(job.scalars for job in part), part[0].view
         scalars = tuple(map(_scalar, columns))
         yield Launch(
             dataclasses.replace(program, scalars=scalars + program.scalars[len(scalars) :]),
+            Grid(view.segments, tuple(job.view.extent for job in part), view.in_strips),
+            [job.view.shape for job in part],
             [job.sharding for job in part],
             [
                 column if scalar.per_leaf else column[:1]
@@ -145,52 +155,30 @@ def _launches(program: Program, work: list[Job]) -> Iterator[Launch]:
             ],
             _columns(job.arrays for job in part),
             _columns(job.stores for job in part),
-            _columns([total for total, _ in job.reductions] for job in part),
+            _columns(job.totals for job in part),
         )
 
 
 def _group(work: Sequence[Job], allocator: _Allocator, cutter: cuts.Cutter) -> list[Launch]:
-    groups: dict[Program, list[Job]] = collections.defaultdict(list)
+    groups: dict[tuple[Program, int, bool], list[Job]] = collections.defaultdict(list)
     for job in work:
         program = Program(
             tuple(v.dtype for v in job.arrays),
-            tuple(Scalar(v.dtype) for v in job.scalars)
+            tuple(Scalar(v.dtype, per=views.per(layout)) for v, layout in job.scalars)
             + (Scalar(np.dtype(np.uint32), per_leaf=True),) * job.position_scalars,
             job.instructions,
             allocator.stores(job),
-            tuple(reduction for _, reduction in job.reductions),
+            job.reductions,
             job.group,
             job.grouped,
         )
-        groups[program].append(job)
+        groups[program, job.view.segments, job.view.in_strips].append(job)
     return [
         launch
-        for program, group in groups.items()
+        for (program, *_), group in groups.items()
         for part in cutter.parts(group)
         for launch in _launches(program, part)
     ]
-
-
-def _fuse_output_copies(graph: Graph, aliases: Mapping[int, int]) -> None:
-    """If an output is a copy of a value that a kernel holds, stores it from that kernel.
-
-    Adan's last gradient is such an output. XLA would copy it in a pass of its own.
-    """
-    loaded = {v for node in graph.nodes if node.kind is Kind.MAP for v in node.inputs}
-    placed: set[Value] = set()
-    for position, alias in sorted(aliases.items()):
-        value = graph.outputs[position]
-        moves = value.node is None and value in loaded and value is not graph.inputs[alias]
-        if value.is_array and (moves or (value.is_mapped and value in placed)):
-            builder = Builder({})
-            copy = graph.outputs[position] = builder.call(jnp.copy, value)
-            copy.sharding = value.sharding
-            if value in graph.uniform:
-                graph.uniform.add(copy)
-            graph.nodes += builder.nodes
-            for node in builder.nodes:
-                node.kind = Kind.MAP
-        placed.add(value)
 
 
 def make(
@@ -200,19 +188,16 @@ def make(
     placement: shards.Placement | None = None,
     *,
     always_launch: bool = False,
+    members: int = 1,
 ) -> Plan:
-    """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`.
-
-    Without `always_launch`, XLA keeps the work for which a launch would add a pass over memory.
-    """
-    graph = build(jaxpr, REWRITES)
-    classify.classify(graph)
-    if not always_launch:
-        classify.avoid_extra_passes(graph)
+    """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`."""
+    graph = dataclasses.replace(build(jaxpr, REWRITES), members=members)
+    classify.classify(graph, always_launch=always_launch, on_mesh=placement is not None)
     if placement is not None:
         shards.assign(graph, placement)
     classify.merge_reductions(graph)
-    _fuse_output_copies(graph, donation.aliases)
+    copies.of_arrays(graph, donation.aliases)
+    copies.of_scalars(graph, placement.mesh if placement else None)
     donated = [v for i, v in enumerate(graph.inputs) if i in donation.donated]
     aliases = {graph.outputs[o]: graph.inputs[i] for o, i in donation.aliases.items()}
     stored: set[Value] = set()

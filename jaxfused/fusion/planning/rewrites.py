@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxfused._types import Equation
-from jaxfused.fusion.planning import classify, conditionals, grouping
-from jaxfused.fusion.planning.graph import Builder, Rewrite, Value, before
+from jaxfused.fusion.planning import broadcasts, conditionals, grouping, selects
+from jaxfused.fusion.planning.graph import REDUCTIONS, Builder, Rewrite, Value, before
 from jaxfused.internals import types
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import carrier
@@ -32,12 +32,18 @@ def _drop_zero(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Val
     for value, other in inputs, inputs[::-1]:
         if value.is_array and types.bare(value.aval) == result and _is_zero(other):
             return [value]
-    return None
+    return broadcasts.make_explicit(builder, eqn, inputs)
+
+
+def _drop_select(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
+    """Under `vmap`, a branch of a `cond` takes each operand or else its `stop_gradient`."""
+    return inputs[1:2] if len({before(v, "stop_gradient") for v in inputs[1:]}) == 1 else None
 
 
 def _drop_barrier(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
-    """On scalars it is a hint about XLA's fusion, which would hide sums of sums."""
-    return None if any(v.is_array for v in inputs) else inputs
+    """On scalars and on sums it is a hint about XLA's fusion, which would hide sums of sums."""
+    is_sum = (not v.is_array or (v.node and v.node.name in REDUCTIONS) for v in inputs)
+    return inputs if all(is_sum) else None
 
 
 def _drop_reshard(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
@@ -62,22 +68,24 @@ def _over_all_axes(name: str) -> Callable[[jax.Array], jax.Array]:
 
 def _reduce(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
     """Sees through a reshape, and through a stack of scalars such as each leaf's verdict."""
+    if eqn.primitive.name == "reduce_sum" and (hoisted := selects.hoist(builder, eqn, inputs)):
+        return hoisted
     if eqn.outvars[0].aval.shape != ():
         is_max = eqn.primitive.name == "reduce_max"
         return grouping.find_max(builder, eqn, inputs) if is_max else None
     name, pieces = eqn.primitive.name, list(_pieces(inputs[0]))
     rounds_coarsely = name == "reduce_sum" and inputs[0].dtype.itemsize < 4
     if all(piece.aval.shape == () for piece in pieces) and not rounds_coarsely:
-        pair = _PAIRS[classify.REDUCTIONS[name]]
+        pair = _PAIRS[REDUCTIONS[name]]
         return [functools.reduce(functools.partial(builder.call, pair), pieces)]
     array = before(inputs[0], "reshape")
     return None if array is inputs[0] else [builder.call(_over_all_axes(name), array)]
 
 
 @functools.cache
-def _sum_of_products(dtype: np.dtype) -> Callable[[jax.Array, jax.Array], jax.Array]:
+def _sum_of_products(dtype: np.dtype, axes: tuple[int, ...] | None) -> Callable[..., jax.Array]:
     wide = carrier(dtype)
-    return lambda x, y: jnp.sum(x.astype(wide) * y.astype(wide)).astype(dtype)
+    return lambda x, y: jnp.sum(x.astype(wide) * y.astype(wide), axes).astype(dtype)
 
 
 def _unflattened(value: Value) -> Value:
@@ -87,28 +95,34 @@ def _unflattened(value: Value) -> Value:
 
 
 def _inner_product(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value] | None:
-    """`jnp.vdot` of two leaves is a sum over a whole leaf."""
-    result = eqn.outvars[0].aval
-    (x_axes, y_axes), _ = eqn.params["dimension_numbers"]
-    if result.shape != () or x_axes != y_axes or not inputs[0].is_array:
+    """`jnp.vdot` of two leaves is a sum over a whole leaf or, under `vmap`, over each member."""
+    result, (x, y) = eqn.outvars[0].aval, inputs
+    (x_axes, y_axes), (x_batch, y_batch) = eqn.params["dimension_numbers"]
+    if result.ndim != len(x_batch) or x_axes != y_axes or not x.is_array:
         return None
     if result.dtype not in ops.FLOATS or any(v.dtype != result.dtype for v in inputs):
         return None
-    x, y = map(_unflattened, inputs)
-    if x.aval.shape != y.aval.shape:
-        x, y = inputs
-    return [builder.call(_sum_of_products(result.dtype), x, y)]
+    if x_batch:
+        if x_batch != y_batch or sorted(x_batch) != list(x_batch):
+            return None
+        return [builder.call(_sum_of_products(result.dtype, tuple(x_axes)), x, y)]
+    if _unflattened(x).aval.shape == _unflattened(y).aval.shape:
+        x, y = map(_unflattened, inputs)
+    return [builder.call(_sum_of_products(result.dtype, None), x, y)]
 
 
 REWRITES: dict[str, Rewrite] = {
+    **dict.fromkeys((op.name for op in ops.OPERATIONS.values()), broadcasts.make_explicit),
+    "broadcast_in_dim": broadcasts.shorten,
     **dict.fromkeys(["jaxfused_missed", "pvary"], lambda builder, eqn, inputs: inputs),
     "jaxfused_watched": lambda builder, eqn, inputs: inputs[:1],
     "optimization_barrier": _drop_barrier,
     "reshard": _drop_reshard,
+    "select_n": _drop_select,
     "add": _drop_zero,
     "or": _drop_zero,
     "dot_general": _inner_product,
     "reshape": grouping.find_repeat,
     "cond": conditionals.flatten,
-    **dict.fromkeys(classify.REDUCTIONS, _reduce),
+    **dict.fromkeys(REDUCTIONS, _reduce),
 }

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jaxfused.fusion.planning.axes import is_reshape
 from jaxfused.fusion.planning.graph import Graph, Kind, Value, find_leaves
 
 
@@ -54,6 +55,20 @@ def dimensions(sharding: NamedSharding, rank: int) -> tuple[tuple[Hashable, ...]
     splitting, spec = axes_of(sharding), tuple(sharding.spec)
     spec += (None,) * (rank - len(spec))
     return tuple(tuple(a for a in jax.tree.leaves(axes) if a in splitting) for axes in spec)
+
+
+def splits(sharding: NamedSharding, rank: int) -> tuple[tuple[tuple[Hashable, ...], int], ...]:
+    """`dimensions`, each with its number of shards."""
+    sizes = sharding.mesh.shape
+    return tuple((axes, math.prod(sizes[a] for a in axes)) for axes in dimensions(sharding, rank))
+
+
+def local_shape(shape: Sequence[int], sharding: NamedSharding | None) -> tuple[int, ...]:
+    if sharding is None:
+        return tuple(shape)
+    return tuple(
+        n // ways for n, (_, ways) in zip(shape, splits(sharding, len(shape)), strict=True)
+    )
 
 
 def count(sharding: NamedSharding | None) -> int:
@@ -121,11 +136,16 @@ def assign(graph: Graph, placement: Placement) -> None:
     chosen = {leaf: hint.sharding for leaf in hints if (hint := strongest(hints[leaf]))}
     by_hint, lost = placement.mesh.empty or is_left_to_xla(placement.mesh), set()
     fitted: dict[Hashable, Any] = {}
-    for value in {v for node in nodes for v in node.arrays} - graph.uniform:
-        sharding = chosen.get(leaves.find(value)) if by_hint else value.aval.sharding
-        if (sharding, value.aval) not in fitted:
-            fitted[sharding, value.aval] = _fitted(sharding, value, placement.mesh)
-        value.sharding = fitted[sharding, value.aval]
+    arrays = [v for node in nodes for v in node.arrays if v not in graph.uniform]
+    # What is reshaped in a kernel's registers goes by the leaf's buffers, which have one shape.
+    reshaped = {leaves.find(node) for node in nodes if is_reshape(node)}
+    buffers = {leaf: v for v in arrays if not v.is_mapped and (leaf := leaves.find(v)) in reshaped}
+    for value in set(arrays):
+        like = buffers.get(leaves.find(value), value)
+        sharding = chosen.get(leaves.find(value)) if by_hint else like.aval.sharding
+        if (sharding, like.aval) not in fitted:
+            fitted[sharding, like.aval] = _fitted(sharding, like, placement.mesh)
+        value.sharding = fitted[sharding, like.aval]
         if value.sharding is None:
             lost.add(leaves.find(value))
     for node in nodes:
@@ -145,10 +165,9 @@ def count_position_scalars(shape: Shape, sharding: NamedSharding | None) -> int:
 
 def _position_terms(shape: Shape, sharding: NamedSharding) -> tuple[dict[Hashable, int], list[int]]:
     """How far the offset moves with each step along a mesh axis; and the runs and gaps."""
-    mesh, splits = sharding.mesh.shape, dimensions(sharding, len(shape))
-    local = [n // math.prod(mesh[a] for a in axes) for n, axes in zip(shape, splits, strict=True)]
+    mesh, local = sharding.mesh.shape, local_shape(shape, sharding)
     steps, terms = {}, []
-    for i, axes in enumerate(splits):
+    for i, axes in enumerate(dimensions(sharding, len(shape))):
         stride = math.prod(shape[i + 1 :])
         for k, name in enumerate(axes):
             steps[name] = stride * local[i] * math.prod(mesh[a] for a in axes[k + 1 :])

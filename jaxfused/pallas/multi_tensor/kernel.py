@@ -1,27 +1,16 @@
-r"""One Mosaic GPU kernel over many leaves, with one copy of the maths.
+"""One Mosaic GPU kernel over many leaves, with one copy of the maths.
 
-The grid has one axis. Each leaf takes as many blocks as it needs, and no block crosses two leaves.
-Here are leaves of 20,000 and 9,000 float32 elements in a norm's launch, with 8 tiles a block:
-
-    leaf    |               0: 20,000                  |      1: 9,000      |
-    block   |    0: 8,192   |    1: 8,192   | 2: 3,616 |  3: 8,192 | 4: 808 |
-                                           /            \
-    tile            |   1,024   |   1,024   |   1,024   |  544, ragged  |
-                   /             \
-    thread  | 0 | 1 | ... | 127 | 0 | 1 | ... | 127 |     each box is a vector of 4 elements
-
-A block's 128 threads take its tiles in turn. In a whole tile each thread makes two accesses of 16
-bytes to each array, and a warp's accesses are contiguous. A ragged tile goes element by element,
-so no leaf is padded or copied. `tiling.choose` sets these sizes for each program.
+The grid has one axis: the blocks of every leaf's first segment, then those of the second, and so
+on. No block crosses a leaf or a segment. It finds its place, and works as `runs` or `strips` says.
 """
 
 import functools
-import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -29,20 +18,28 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxfused._types import Ref
 from jaxfused.internals import mosaic
 from jaxfused.pallas import devices
-from jaxfused.pallas.multi_tensor import memory, ops
+from jaxfused.pallas.multi_tensor import memory, runs, strips, tile
+from jaxfused.pallas.multi_tensor.memory import Address
 from jaxfused.pallas.multi_tensor.program import (
     Columns,
-    Function,
-    Operation,
+    Grid,
+    Per,
     Places,
     Program,
     Results,
     Scalars,
     Table,
+    constant_of,
     pack,
-    unpack,
+    places,
 )
-from jaxfused.pallas.multi_tensor.tiling import Tiling, choose, count_tiles, first_blocks
+from jaxfused.pallas.multi_tensor.tiling import (
+    Tiling,
+    choose,
+    first_blocks,
+    first_partials,
+    partials_types,
+)
 
 _GRID_AXIS = "jaxfused_block"  # It shares a namespace with the axes of the user's mesh.
 # A thread keeps only what it read from elements that it alone writes, so it needs no barrier.
@@ -51,101 +48,65 @@ _PARAMS = plgpu.CompilerParams(
 )
 
 
-def _columns(program: Program) -> list[int]:
-    """The register of each buffer of a leaf: the arrays, then the stores that overwrite none."""
-    fresh = (store.register for store in program.stores if store.overwrites is None)
-    return [*range(len(program.arrays)), *fresh]
+def _moved(address: Address, steps: jax.Array | int, length: int, dtype: np.dtype) -> Address:
+    return memory.advance([address], jnp.int32(steps), jnp.int32(length), [(dtype, 1)])[0]
 
 
-def _run_block(
-    program: Program, tiling: Tiling, place: memory.Block, scalars: Sequence[jax.Array]
-) -> list[jax.Array]:
-    """Does one block's work and returns its reductions."""
-    fresh = itertools.count(len(program.arrays))
-    targets = [next(fresh) if s.overwrites is None else s.overwrites for s in program.stores]
-    columns = _columns(program)
-    spans = list(map(program.span, columns))
-    first, count, addresses = place.start, place.elements, place.addresses
-    spread = functools.partial(memory.spread, tiling=tiling)
-    overrides: dict[Operation, Function] = {
-        operation: functools.partial(memory.library_call, operation.library, tiling=tiling)
-        for operation in ops.OPERATIONS.values()
-        if operation.library
-    }
-    overrides[ops.GROUP_MAX] = lambda x: memory.group_max(x, program.group, tiling)
-    folds = [ops.FOLDS[reduction.fold] for reduction in program.reductions]
-
-    def identities() -> list[jax.Array]:
-        return [spread(jnp.asarray(ops.identity(a).item(), a.dtype)) for a in program.accumulators]
-
-    def run_tile(index: jax.Array, totals: list[jax.Array], ragged: bool) -> list[jax.Array]:
-        window = memory.Window(index * tiling.tile, count if ragged else None)
-        # Every load comes before any store, since a result may overwrite any operand.
-        tiles = [
-            memory.load(addresses[i], window, dtype, spans[i], tiling)
-            for i, dtype in enumerate(program.arrays)
-        ]
-
-        def position(*scalars: jax.Array) -> jax.Array:
-            index = memory.indices(first + window.start, tiling).astype(jnp.uint32)
-            return ops.position(index, *scalars)
-
-        here = overrides | {ops.POSITION: position}
-        values, terms = ops.evaluate(program, tiles, list(map(spread, scalars)), here)
-        for target, value in zip(targets, values, strict=True):
-            assert value.dtype == program.dtype(columns[target]), "a store of the wrong width"
-            if spans[target] > 1:
-                memory.store_groups(addresses[target], window, spread(value), spans[target], tiling)
-            else:
-                memory.store(addresses[target], window, spread(value), tiling)
-        if ragged and terms:
-            inside = memory.indices(window.start, tiling) < count
-            terms = [
-                lax.select(inside, spread(term), identity)
-                for term, identity in zip(terms, identities(), strict=True)
-            ]
-        return [f.pair(total, term) for f, total, term in zip(folds, totals, terms, strict=True)]
-
-    in_vectors = (low for (low, _), span in zip(addresses, spans, strict=True) if span == 1)
-    address_bits = functools.reduce(operator.or_, in_vectors, jnp.int32(0))
-    whole, tiles = count_tiles(count, address_bits, tiling)
-    totals = identities()
-    totals = lax.fori_loop(jnp.int32(0), whole, functools.partial(run_tile, ragged=False), totals)
-    totals = lax.fori_loop(whole, tiles, functools.partial(run_tile, ragged=True), totals)
-    # With x64 on, a sum of int32 comes back as int64.
-    return [f.along(total).astype(total.dtype) for f, total in zip(folds, totals, strict=True)]
+def _scalars(
+    program: Program,
+    grid: Grid,
+    tables: Mapping[Table, tuple[Ref, Address]],
+    segment: jax.Array,
+    leaf: jax.Array,
+) -> Iterator[jax.Array | Address]:
+    """See `tile.Block.scalars`."""
+    starts, lengths = places(program, grid)
+    for number, scalar in enumerate(program.scalars):
+        if number not in starts:
+            yield constant_of(scalar)
+            continue
+        table, start = starts[number]
+        (ref, address), dtype = tables[table], np.dtype(table.dtype)
+        if table.per is Per.SEGMENT:
+            yield ref[segment * lengths[table] + start + (leaf if table.per_leaf else 0)]
+        else:
+            yield _moved(_moved(address, segment, lengths[table], dtype), 1, start, dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _lower(
-    program: Program,
-    tiling: Tiling,
-    sizes: tuple[int, ...],
-    tables: tuple[tuple[Table, int], ...],
-    first: int,
-    **context: bool,
+    program: Program, grid: Grid, tiling: Tiling, padding: int, **context: bool
 ) -> mosaic.Kernel:
-    """The kernel's buffers: the tables, from `first` on each of `_columns`, and the partials."""
-    blocks, leaves, registers = first_blocks(sizes, tiling)[-1], len(sizes), _columns(program)
-    starts = range(first, first + leaves * len(registers), leaves)
+    """The kernel's buffers: the tables, padding, each of `program.buffers`, and the partials."""
+    lengths, walk = (
+        dict(sorted(places(program, grid)[1].items())),
+        strips if grid.in_strips else runs,
+    )
+    firsts, leaves, first = first_blocks(grid, tiling), len(grid.extents), len(lengths) + padding
+    blocks = grid.segments * firsts[-1]
+    starts = range(first, first + leaves * len(program.buffers), leaves)
     columns = [range(start, start + leaves) for start in starts]
-    partials = range(starts.stop, starts.stop + len(program.partials_rows))
-    strides_bytes = [tiling.block // program.span(r) * program.dtype(r).itemsize for r in registers]
+    shared = [*range(len(lengths)), *range(starts.stop, starts.stop + len(program.partials_rows))]
 
-    def multi_tensor(tables_gmem: dict[Table, Ref], _: Ref) -> None:
+    def multi_tensor(refs: dict[Table, Ref], _: Ref) -> None:
         mosaic.name_dumps("multi_tensor")
-        block = lax.axis_index(_GRID_AXIS)
+        number, segment = lax.axis_index(_GRID_AXIS), jnp.int32(0)
         if not program.stores:  # Backwards, so that the next pass starts on what L2 still holds.
-            block = jnp.int32(blocks - 1) - block
-        place = memory.locate(columns, strides_bytes, partials, sizes, block, tiling)
-        if tiling.ahead:
-            memory.prefetch(place, len(program.arrays), tiling)
-        scalars = unpack(program, tables_gmem, place.leaf, leaves)
-        totals = _run_block(program, tiling, place, scalars)
-        for address, (kind, rows) in zip(place.shared, program.partials_rows.items(), strict=True):
-            for row, number in enumerate(rows):
-                assert totals[number].dtype == kind.dtype, "a store of the wrong width"
-                memory.store_scalar(address, block + jnp.int32(row * blocks), totals[number])
+            number = jnp.int32(blocks - 1) - number
+        if grid.segments > 1:
+            segment, number = (op(number, jnp.int32(firsts[-1])) for op in (lax.div, lax.rem))
+        facts = walk.facts(program, grid, tiling)
+        found = memory.locate(columns, shared, firsts, facts, number, tiling)
+        addresses, partials = iter(found.shared), {}
+        tables = {table: (refs[table], next(addresses)) for table in lengths}
+        for address, (kind, rows) in zip(addresses, program.partials_rows.items(), strict=True):
+            length = first_partials(grid, kind.per, tiling)[-1]
+            for row, reduction in enumerate(rows):
+                steps = segment + row * grid.segments
+                partials[reduction] = _moved(address, steps, length, kind.dtype)
+        scalars = dict(enumerate(_scalars(program, grid, tables, segment, found.leaf)))
+        in_order = [partials[i] for i in sorted(partials)]
+        walk.run(tile.Block(program, grid, tiling, segment, found, scalars, in_order), number)
 
     kernel = pl.kernel(
         multi_tensor,
@@ -153,7 +114,7 @@ def _lower(
         mesh=plgpu.Mesh(grid=(blocks,), grid_names=(_GRID_AXIS,)),
         compiler_params=_PARAMS,
     )
-    types = {key: jax.ShapeDtypeStruct((size,), key[0]) for key, size in tables}
+    types = {x: jax.ShapeDtypeStruct((grid.segments * n,), x.dtype) for x, n in lengths.items()}
     # Later cards add no instruction that it uses, so one kernel serves all, and can be exported.
     lowered = mosaic.lower(kernel, types, devices.OLDEST, **context)
     if not context["for_export"] and (gpus := devices.gpus()):
@@ -163,6 +124,7 @@ def _lower(
 
 def run(
     program: Program,
+    grid: Grid,
     scalars: Scalars,
     arrays: Columns,
     *,
@@ -175,23 +137,16 @@ def run(
     `padding` is a number of further buffers, which the kernel is passed and never reads. XLA
     copies an array that is a slice of a larger buffer, unless it is only read and is in `aligned`.
     """
-    tiling, tables = choose(program), pack(program, scalars)
-    sizes = tuple(x.size * program.span(0) for x in arrays[0])
-    lengths = tuple((key, len(table)) for key, table in tables.items())
+    tiling, tables = choose(program, grid), pack(program, grid, scalars)
     context = {"x64": jax.enable_x64.value, "for_export": for_export}
-    kernel = _lower(program, tiling, sizes, lengths, len(tables) + padding, **context)
-
-    def types(register: int) -> list[jax.ShapeDtypeStruct]:
-        shapes = (program.shape(register, x.shape) for x in arrays[0])
-        return [jax.ShapeDtypeStruct(shape, program.dtype(register)) for shape in shapes]
-
-    fresh = list(map(types, _columns(program)[len(arrays) :]))
-    partials = [  # Few arrays, since XLA finishes each in a kernel of its own.
-        jax.ShapeDtypeStruct((len(rows), first_blocks(sizes, tiling)[-1]), accumulator.dtype)
-        for accumulator, rows in program.partials_rows.items()
+    kernel = _lower(program, grid, tiling, padding, **context)
+    fresh = [
+        [jax.ShapeDtypeStruct((n // program.span(r),), program.dtype(r)) for n in grid.sizes]
+        for r in program.buffers[len(arrays) :]
     ]
+    partials = [jax.ShapeDtypeStruct(*x) for x in partials_types(program, grid)]
     overwritten = [store.overwrites for store in program.stores if store.overwrites is not None]
-    refs = tables, [arrays[-1][0]] * padding
+    refs: Any = tables, [arrays[-1][0] for _ in range(padding)]
     (fresh, partials), written = kernel.call(refs, arrays, (fresh, partials), overwritten, aligned)
     made, new = iter(fresh), dict(zip(overwritten, written, strict=True))
     return [next(made) if i is None else new[i] for _, i in program.stores], partials

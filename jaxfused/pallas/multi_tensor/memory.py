@@ -5,8 +5,10 @@ has no masked access. An address crosses between these functions as two int32 wo
 has no int64 unless x64 mode is on.
 """
 
+import contextlib
+import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -21,13 +23,7 @@ from jaxlib.mlir.dialects import math as math_dialect
 
 from jaxfused._types import PyTree
 from jaxfused.internals import mosaic
-from jaxfused.pallas.multi_tensor.tiling import (
-    ALIGNMENT_BYTES,
-    THREADS,
-    Tiling,
-    first_blocks,
-    last_count,
-)
+from jaxfused.pallas.multi_tensor.tiling import ALIGNMENT_BYTES, THREADS, Tiling
 
 Address = tuple[jax.Array, jax.Array]  # low word, high word
 # Inside `inline_mgpu`, each array of an argument is a `FragmentedArray`: its thread's registers.
@@ -38,27 +34,34 @@ _SCALAR = plgpu.Layout.WG_SPLAT(())
 _WORD = plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR)
 
 
-class Window(NamedTuple):
-    """One tile of a block: its first element and, if it may be ragged, the block's end."""
+# By the kind of dtype. The floats' maximum and minimum keep a NaN.
+_FOLDS: dict[str, dict[str, Any]] = {
+    "add": {"f": arith.addf, "i": arith.addi, "u": arith.addi},
+    "max": {"f": arith.maximumf, "i": arith.maxsi, "u": arith.maxui},
+    "min": {"f": arith.minimumf, "i": arith.minsi, "u": arith.minui},
+}
 
-    start: jax.Array
-    end: jax.Array | None
+
+class Access(enum.Enum):
+    """How a thread moves a vector, of which each element has an index."""
+
+    VECTOR = enum.auto()  # At once. The indices must be neighbours, and the first one aligned.
+    EACH = enum.auto()  # Element by element.
+    FIRST = enum.auto()  # The first element stands for all.
 
 
-class Block(NamedTuple):
-    """Where a block works."""
+class Found(NamedTuple):
+    """The leaf that owns a block."""
 
     leaf: jax.Array
-    start: jax.Array  # The index of its first element in the leaf, modulo 2^32.
-    elements: jax.Array
-    following: jax.Array  # The number of the leaf's blocks after it.
-    addresses: list[Address]  # Where it starts in each column of buffers.
+    block: jax.Array  # Its number among the leaf's.
+    facts: dict[str, jax.Array]
+    addresses: list[Address]  # Of the leaf's buffer in each column.
     shared: list[Address]  # Of the buffers that belong to no leaf.
-    strides_bytes: Sequence[int]  # From one block to the next, in each column.
 
 
 def layout(tiling: Tiling) -> Any:
-    """Each thread holds runs of `tiling.vector` neighbours, and a warp's runs are contiguous."""
+    """Each thread holds vectors of `tiling.vector` elements, and a warp's follow one another."""
     return plgpu.Layout.WG_STRIDED((tiling.tile,), vec_size=tiling.vector)
 
 
@@ -68,10 +71,6 @@ def _int(value: int, bits: int = 32) -> ir.Value:
 
 def _below(a: ir.Value, b: ir.Value) -> ir.Value:
     return arith.cmpi(arith.CmpIPredicate.ult, a, b)
-
-
-def _over(index: ir.Value, span: int) -> ir.Value:
-    return arith.divui(index, _int(span)) if span > 1 else index
 
 
 def _word(value: ir.Value) -> mgpu.FragmentedArray:
@@ -105,70 +104,105 @@ def _address(value: ir.Value) -> tuple[mgpu.FragmentedArray, ...]:
     return tuple(_word(arith.trunci(i32, x)) for x in (value, arith.shrui(value, _int(32, 64))))
 
 
+def _joined(address: Fragments) -> ir.Value:
+    i64 = ir.IntegerType.get_signless(64)
+    low, high = (arith.extui(i64, word.registers.item()) for word in address)
+    return arith.ori(low, arith.shli(high, _int(32, 64)))
+
+
 def locate(
     columns: Sequence[range],
-    strides_bytes: Sequence[int],
-    shared: range,
-    sizes: Sequence[int],
+    shared: Sequence[int],
+    firsts: Sequence[int],
+    facts: Mapping[str, Sequence[int]],
     block: jax.Array,
     tiling: Tiling,
-) -> Block:
-    """A column has a buffer for each leaf, and `shared` follows them. See `mosaic.addresses`."""
-    firsts, pair = first_blocks(sizes, tiling), (_WORD, _WORD)
+) -> Found:
+    """Buffers go by their numbers, as in `mosaic.addresses`. A column has one for each leaf.
+
+    `firsts` has each leaf's first block, and each of `facts` has a number for each leaf.
+    """
+    pair, leaves = (_WORD, _WORD), range(len(columns[0]))
+    buffers = max(columns[-1].stop, max(shared, default=0) + 1)
     # Addresses from fixed places stay in uniform registers. That takes longer to compile, and only
     # pays where instructions are the limit, as in the kernels that fetch ahead.
     in_tips = columns if tiling.ahead else ()
 
     @plgpu.inline_mgpu(
         arg_types=(_SCALAR,),
-        return_type=(*[_WORD] * 4, [pair] * len(columns), [pair] * len(shared)),
+        return_type=(
+            *(_WORD, _WORD, dict.fromkeys(facts, _WORD)),
+            *([pair] * len(columns), [pair] * len(shared)),
+        ),
     )
     def lookup(_: object, block_word: Fragments) -> Any:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
-        number, table = block_word.registers.item(), mosaic.addresses(shared.stop)
+        number, table = block_word.registers.item(), mosaic.addresses(buffers)
 
         def entry(index: ir.Value | int) -> ir.Value:
             return llvm.load(i64, utils.getelementptr(table, [index], i64))
 
         def tip(leaf: int) -> list[ir.Value]:
-            facts = leaf, firsts[leaf], firsts[leaf + 1] - 1, last_count(sizes[leaf], tiling)
+            numbers = leaf, firsts[leaf], *(values[leaf] for values in facts.values())
             bases = [entry(column[leaf]) for column in in_tips]
             # With no side effect here, LLVM flattens the tree into one select for every leaf, which
             # ran 2 to 3 times slower.
             void, kinds = ir.Type.parse("!llvm.void"), ",".join("l" * len(bases))
             llvm.inline_asm(void, bases, f"// leaf {leaf}", kinds, has_side_effects=True)
-            return [*map(_int, facts), *bases]
+            return [*map(_int, numbers), *bases]
 
-        types = [i32] * 4 + [i64] * len(in_tips)
-        leaf, first, last, tail, *bases = _search(number, firsts, range(len(sizes)), types, tip)
-        bases = bases or [entry(arith.addi(leaf, _int(column.start))) for column in columns]
-        count = arith.select(_below(number, last), _int(tiling.block), tail)
-        within = arith.subi(number, first)
-        addresses = [
-            _address(arith.addi(base, arith.muli(arith.extui(i64, within), _int(stride, 64))))
-            for base, stride in zip(bases, strides_bytes, strict=True)
-        ]
-        words = leaf, arith.muli(within, _int(tiling.block)), count, arith.subi(last, number)
-        return *map(_word, words), addresses, [_address(entry(i)) for i in shared]
+        types = [i32] * (2 + len(facts)) + [i64] * len(in_tips)
+        leaf, first, *rest = _search(number, firsts, leaves, types, tip)
+        bases = rest[len(facts) :] or [entry(arith.addi(leaf, _int(x.start))) for x in columns]
+        return (
+            _word(leaf),
+            _word(arith.subi(number, first)),
+            dict(zip(facts, map(_word, rest), strict=False)),
+            list(map(_address, bases)),
+            [_address(entry(i)) for i in shared],
+        )
 
-    return Block._make((*lookup(block), strides_bytes))
-
-
-def _runs(start: Fragments, tiling: Tiling) -> list[ir.Value]:
-    """The index, in its block, of each of this thread's runs in the tile at `start`."""
-    mine = arith.addi(start.registers.item(), arith.muli(utils.thread_idx(), _int(tiling.vector)))
-    return [arith.addi(mine, _int(i)) for i in range(0, tiling.tile, THREADS * tiling.vector)]
+    return Found._make(lookup(block))
 
 
-def _lanes(run: ir.Value, tiling: Tiling) -> list[ir.Value]:
-    return [arith.addi(run, _int(i)) for i in range(tiling.vector)]
+def advance(
+    addresses: Sequence[Address],
+    steps: jax.Array,
+    length: jax.Array,
+    items: Sequence[tuple[np.dtype, int]],
+) -> list[Address]:
+    """Each address, `steps * length` elements on. `items` has its dtype and its span."""
+
+    @plgpu.inline_mgpu(
+        arg_types=_word_types(list(addresses), steps, length),
+        return_type=[(_WORD, _WORD)] * len(items),
+    )
+    def move(_: object, addresses: Fragments, *words: Fragments) -> Any:
+        i64 = ir.IntegerType.get_signless(64)
+        steps, length = (arith.extui(i64, word.registers.item()) for word in words)
+
+        def moved(address: Fragments, dtype: np.dtype, span: int) -> Any:
+            stride = arith.muli(arith.divui(length, _int(span, 64)), _int(dtype.itemsize, 64))
+            return _address(arith.addi(_joined(address), arith.muli(steps, stride)))
+
+        return [moved(address, *item) for address, item in zip(addresses, items, strict=True)]
+
+    return move(list(addresses), steps, length)
+
+
+def thread() -> jax.Array:
+    """This thread's number. Pallas takes a scalar to be the same in all, but never relies on it."""
+    return plgpu.inline_mgpu(return_type=_WORD)(lambda _: _word(utils.thread_idx()))()
 
 
 def _pointer(address: Fragments, index: ir.Value, element: ir.Type) -> ir.Value:
-    i64 = ir.IntegerType.get_signless(64)
-    low, high = (arith.extui(i64, word.registers.item()) for word in address)
-    base = arith.ori(low, arith.shli(high, _int(32, 64)))
-    return utils.getelementptr(llvm.inttoptr(ir.Type.parse("!llvm.ptr<1>"), base), [index], element)
+    base = llvm.inttoptr(ir.Type.parse("!llvm.ptr<1>"), _joined(address))
+    return utils.getelementptr(base, [index], element)
+
+
+def _elements(register: ir.Value) -> list[ir.Value]:
+    (count,) = ir.VectorType(register.type).shape
+    return [vector.extract(register, [], [i]) for i in range(count)]
 
 
 def _alignment(dtype: np.dtype, tiling: Tiling) -> int:
@@ -187,87 +221,75 @@ def _word_types(*words: PyTree) -> Any:
     return jax.tree.map(lambda _: _SCALAR, words)
 
 
-def load(address: Address, window: Window, dtype: np.dtype, span: int, tiling: Tiling) -> jax.Array:
-    """A tile, with each value `span` times. Lanes past a ragged one's end repeat the last value."""
+def load(
+    address: Address, index: jax.Array, dtype: np.dtype, access: Access, tiling: Tiling
+) -> jax.Array:
+    """The elements at a tile of indices."""
 
     @plgpu.inline_mgpu(
-        arg_types=_word_types(address, window), return_type=_tile_type(dtype, tiling)
+        arg_types=(*_word_types(address), layout(tiling)), return_type=_tile_type(dtype, tiling)
     )
-    def read(_: object, address: Fragments, window: Fragments) -> Any:
+    def read(_: object, address: Fragments, index: Fragments) -> Any:
         element = utils.dtype_to_ir_type(dtype)
-        run_type = ir.VectorType.get((tiling.vector,), element)
+        vector_type = ir.VectorType.get((tiling.vector,), element)
 
-        def read_one(index: ir.Value) -> ir.Value:
-            if window.end is not None:
-                index = arith.minui(index, arith.subi(window.end.registers.item(), _int(1)))
-            return llvm.load(element, _pointer(address, _over(index, span), element))
+        def read_vector(indices: ir.Value) -> ir.Value:
+            pointers = (_pointer(address, i, element) for i in _elements(indices))
+            if access is Access.VECTOR:
+                return llvm.load(vector_type, next(pointers), alignment=_alignment(dtype, tiling))
+            if access is Access.FIRST:
+                return vector.broadcast(vector_type, llvm.load(element, next(pointers)))
+            return vector.from_elements(vector_type, [llvm.load(element, p) for p in pointers])
 
-        def read_run(run: ir.Value) -> ir.Value:
-            if span > 1:
-                return vector.broadcast(run_type, read_one(run))
-            if window.end is None:
-                pointer = _pointer(address, run, element)
-                return llvm.load(run_type, pointer, alignment=_alignment(dtype, tiling))
-            return vector.from_elements(run_type, list(map(read_one, _lanes(run, tiling))))
+        return _tile(list(map(read_vector, index.registers.flat)), dtype, tiling)
 
-        return _tile([read_run(run) for run in _runs(window.start, tiling)], dtype, tiling)
-
-    return read(address, window)
+    return read(address, spread(index, tiling))
 
 
-def prefetch(block: Block, columns: int, tiling: Tiling) -> None:
-    """Has the L2 cache fetch a later block of the first columns, if the leaf holds all of it."""
-    words, sizes_bytes = (block.addresses[:columns], block.following), block.strides_bytes[:columns]
+def prefetch(
+    addresses: Sequence[Address], sizes_bytes: Sequence[int], following: jax.Array, tiling: Tiling
+) -> None:
+    """Has the L2 cache fetch a later block, if it is whole and among the `following` ones."""
 
-    @plgpu.inline_mgpu(arg_types=_word_types(*words))
+    @plgpu.inline_mgpu(arg_types=_word_types(addresses, following))
     def ask(_: object, addresses: Fragments, following: Fragments) -> None:
         void, byte = ir.Type.parse("!llvm.void"), ir.IntegerType.get_signless(8)
-        mine = arith.muli(utils.thread_idx(), _int(_CACHE_LINE_BYTES))
         with utils.when(_below(_int(tiling.ahead), following.registers.item())):
             for address, size_bytes in zip(addresses, sizes_bytes, strict=True):
-                with utils.when(_below(mine, _int(size_bytes))):
-                    index = arith.addi(mine, _int(tiling.ahead * size_bytes))
-                    line, text = [_pointer(address, index, byte)], "prefetch.global.L2 [$0];"
-                    llvm.inline_asm(void, line, text, "l", has_side_effects=True)
+                for first in range(0, size_bytes, THREADS * _CACHE_LINE_BYTES):
+                    mine = arith.muli(utils.thread_idx(), _int(_CACHE_LINE_BYTES))
+                    with utils.when(_below(mine, _int(size_bytes - first))):
+                        index = arith.addi(mine, _int(first + tiling.ahead * size_bytes))
+                        line, text = [_pointer(address, index, byte)], "prefetch.global.L2 [$0];"
+                        llvm.inline_asm(void, line, text, "l", has_side_effects=True)
 
-    ask(*words)
-
-
-def store(address: Address, window: Window, value: jax.Array, tiling: Tiling) -> None:
-    """Writes a tile, but for the lanes past the end of a ragged one."""
-    alignment = _alignment(value.dtype, tiling)
-
-    @plgpu.inline_mgpu(arg_types=(*_word_types(address, window), layout(tiling)))
-    def write(_: object, address: Fragments, window: Fragments, tile: Fragments) -> None:
-        for run, register in zip(_runs(window.start, tiling), tile.registers.flat, strict=True):
-            if window.end is None:
-                llvm.store(register, _pointer(address, run, tile.mlir_dtype), alignment=alignment)
-                continue
-            for lane, index in enumerate(_lanes(run, tiling)):
-                with utils.when(_below(index, window.end.registers.item())):
-                    pointer = _pointer(address, index, tile.mlir_dtype)
-                    llvm.store(vector.extract(register, [], [lane]), pointer)
-
-    write(address, window, value)
+    ask(addresses, following)
 
 
-def store_groups(
-    address: Address, window: Window, value: jax.Array, group: int, tiling: Tiling
+def store(
+    address: Address,
+    index: jax.Array,
+    value: jax.Array,
+    wanted: jax.Array | None,
+    access: Access,
+    tiling: Tiling,
 ) -> None:
-    """Writes the first lane of each group of a tile."""
+    """Writes a tile at a tile of indices, or only the elements that are `wanted`."""
+    alignment = _alignment(value.dtype, tiling) if access is Access.VECTOR else None
+    tiles = [spread(x, tiling) for x in (index, value, wanted) if x is not None]
 
-    @plgpu.inline_mgpu(arg_types=(*_word_types(address, window), layout(tiling)))
-    def write(_: object, address: Fragments, window: Fragments, tile: Fragments) -> None:
-        utils.warp_barrier()  # The group's other threads must have read the old value.
-        for run, register in zip(_runs(window.start, tiling), tile.registers.flat, strict=True):
-            writes = _below(arith.remui(run, _int(group)), _int(1))
-            if window.end is not None:
-                writes = arith.andi(writes, _below(run, window.end.registers.item()))
-            with utils.when(writes):
-                pointer = _pointer(address, _over(run, group), tile.mlir_dtype)
-                llvm.store(vector.extract(register, [], [0]), pointer)
+    @plgpu.inline_mgpu(arg_types=(*_word_types(address), *[layout(tiling)] * len(tiles)))
+    def write(_: object, address: Fragments, *tiles: Fragments) -> None:
+        if access is Access.FIRST:
+            utils.warp_barrier()  # Other threads may have to read the old value.
+        for indices, values, *flags in zip(*(x.registers.flat for x in tiles), strict=True):
+            items = [values] if access is Access.VECTOR else _elements(values)
+            for i, item in enumerate(items if access is Access.EACH else items[:1]):
+                pointer = _pointer(address, _elements(indices)[i], tiles[1].mlir_dtype)
+                with utils.when(_elements(flags[0])[i]) if flags else contextlib.nullcontext():
+                    llvm.store(item, pointer, alignment=alignment)
 
-    write(address, window, value)
+    write(address, *tiles)
 
 
 def store_scalar(address: Address, index: jax.Array, value: jax.Array) -> None:
@@ -282,34 +304,50 @@ def store_scalar(address: Address, index: jax.Array, value: jax.Array) -> None:
     write(address, index, value)
 
 
-def group_max(x: jax.Array, group: int, tiling: Tiling) -> jax.Array:
-    """Gives each element the maximum of its group, which neighbouring threads hold."""
+def fold_neighbours(x: jax.Array, fold: str, count: int, tiling: Tiling) -> jax.Array:
+    """Gives each element the fold of its group of `count`, which neighbouring threads hold."""
     dtype = x.dtype
-    larger = {"f": arith.maximumf, "i": arith.maxsi, "u": arith.maxui}[dtype.kind]
+    pair = _FOLDS[fold][dtype.kind]
 
     @plgpu.inline_mgpu(arg_types=(layout(tiling),), return_type=_tile_type(dtype, tiling))
     def call(_: object, tile: Fragments) -> Any:
-        def of_run(run: ir.Value) -> ir.Value:
-            lanes = (vector.extract(run, [], [lane]) for lane in range(tiling.vector))
-            largest = functools.reduce(larger, lanes)
-            for level in range((group // tiling.vector).bit_length() - 1):
-                largest = larger(largest, utils.shfl_bfly(largest, 2**level))
-            return vector.broadcast(run.type, largest)
+        def of_vector(register: ir.Value) -> ir.Value:
+            total = functools.reduce(pair, _elements(register))
+            for level in range((count // tiling.vector).bit_length() - 1):
+                total = pair(total, utils.shfl_bfly(total, 2**level))
+            return vector.broadcast(register.type, total)
 
-        return _tile(list(map(of_run, tile.registers.flat)), dtype, tiling)
+        return _tile(list(map(of_vector, tile.registers.flat)), dtype, tiling)
 
     return call(spread(x, tiling))
 
 
-def indices(start: jax.Array, tiling: Tiling) -> jax.Array:
-    """The index, in its block, of each element of the tile at `start`."""
-    dtype = np.dtype(np.int32)
+def fold_vectors(x: jax.Array, fold: str, tiling: Tiling) -> jax.Array:
+    """Gives each vector of a thread the fold of all that thread's vectors."""
+    dtype = x.dtype
+
+    @plgpu.inline_mgpu(arg_types=(layout(tiling),), return_type=_tile_type(dtype, tiling))
+    def call(_: object, tile: Fragments) -> Any:
+        total = functools.reduce(_FOLDS[fold][dtype.kind], tile.registers.flat)
+        return _tile([total] * tile.registers.size, dtype, tiling)
+
+    return call(spread(x, tiling))
+
+
+def indices(start: jax.Array, steps: tuple[int, int], tiling: Tiling) -> jax.Array:
+    """`start`, plus one step for each of a thread's vectors and the other for each element."""
+    dtype, vectors = np.dtype(np.int32), range(tiling.tile // (THREADS * tiling.vector))
 
     @plgpu.inline_mgpu(arg_types=(_SCALAR,), return_type=_tile_type(dtype, tiling))
     def count(_: object, start: Fragments) -> Any:
-        run_type = ir.VectorType.get((tiling.vector,), utils.dtype_to_ir_type(dtype))
-        runs = [vector.from_elements(run_type, _lanes(r, tiling)) for r in _runs(start, tiling)]
-        return _tile(runs, dtype, tiling)
+        vector_type = ir.VectorType.get((tiling.vector,), utils.dtype_to_ir_type(dtype))
+
+        def of_vector(number: int) -> ir.Value:
+            offsets = (number * steps[0] + i * steps[1] for i in range(tiling.vector))
+            elements = [arith.addi(start.registers.item(), _int(x)) for x in offsets]
+            return vector.from_elements(vector_type, elements)
+
+        return _tile(list(map(of_vector, vectors)), dtype, tiling)
 
     return count(start)
 

@@ -98,8 +98,13 @@ def _shift(shift: Function, x: jax.Array, bits: jax.Array) -> jax.Array:
 
 def _select(which: jax.Array, *cases: jax.Array) -> jax.Array:
     if cases[0].dtype in CODES:  # Mosaic GPU selects nothing of 8 bits.
-        return lax.select_n(which, *(x.astype(jnp.int32) for x in cases)).astype(cases[0].dtype)
-    return lax.select_n(which, *cases)
+        return _select(which, *(x.astype(jnp.int32) for x in cases)).astype(cases[0].dtype)
+    if which.dtype in BOOLS:
+        return lax.select_n(which, *cases)
+    chosen = cases[0]  # By a number, as `vmap` chooses among the branches of a `cond`.
+    for number, case in enumerate(cases[1:], 1):
+        chosen = lax.select(which >= number, case, chosen)
+    return chosen
 
 
 def _widen(x: jax.Array) -> jax.Array:
@@ -143,7 +148,9 @@ register(lax.sign_p, FLOATS, _sign)
 register(lax.logistic_p, FLOATS, lambda x: 1 / (1 + lax.exp(-x)))
 register(lax.is_finite_p, FLOATS, lambda x: lax.abs(x) < np.inf)
 register(lax.clamp_p, NUMBERS, lambda low, x, high: lax.min(lax.max(x, low), high))
-register(lax.select_n_p, lambda xs, _: len(xs) == 3 and xs[0] in BOOLS, _select, widens=False)
+register(
+    lax.select_n_p, lambda xs, _: len(xs) > 2 and xs[0] in BOOLS | INTEGERS, _select, widens=False
+)
 register(lax.convert_element_type_p, _converts, _convert, params=("new_dtype",), widens=False)
 register(
     lax.bitcast_convert_type_p,
@@ -185,7 +192,7 @@ FOLDS = {
 
 def identity(accumulator: Accumulator) -> np.ndarray:
     """The value that leaves a reduction as it is."""
-    fold, dtype = accumulator
+    fold, dtype, _ = accumulator
     low, high = (-np.inf, np.inf) if dtype in FLOATS else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return np.asarray({"add": 0, "max": low, "min": high}[fold], dtype)
 

@@ -1,8 +1,9 @@
 """What a launch computes, as plain hashable data, and how its operands are passed."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -43,12 +44,50 @@ class Instruction(NamedTuple):
     params: tuple[tuple[str, Hashable], ...] = ()
 
 
+class Per(enum.IntEnum):
+    """What a statistic has one value for. See `Grid`."""
+
+    SEGMENT = 0
+    ROW = 1  # Of each segment.
+    COLUMN = 2
+
+
+class Extent(NamedTuple):
+    """One segment of a leaf. The rows of `interleaved` segments take turns in memory."""
+
+    rows: int
+    columns: int
+    interleaved: int = 1
+
+    def length(self, per: Per) -> int:
+        """Of a statistic, in this segment."""
+        return (1, self.rows, self.columns)[per]
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """A launch's leaves. Each is `segments` matrices, such as layers or the members of a `vmap`.
+
+    A leaf that needs no axes is one segment of one row. Only `in_strips` can it have more rows, and
+    can a program tell rows or columns apart.
+    """
+
+    segments: int
+    extents: tuple[Extent, ...]
+    in_strips: bool = False
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.segments * x.rows * x.columns for x in self.extents]
+
+
 class Scalar(NamedTuple):
-    """A value that is the same across a leaf: a constant, or an operand of the launch."""
+    """A value that many elements share: a constant, or an operand of the launch."""
 
     dtype: np.dtype
     constant: bytes | None = None  # Bytes, so that NaN equals itself and -0.0 differs from 0.0.
     per_leaf: bool = False
+    per: Per = Per.SEGMENT
 
 
 class Store(NamedTuple):
@@ -63,6 +102,7 @@ class Reduction(NamedTuple):
 
     register: int
     fold: str
+    per: Per = Per.SEGMENT
 
 
 class Accumulator(NamedTuple):
@@ -70,6 +110,7 @@ class Accumulator(NamedTuple):
 
     fold: str
     dtype: np.dtype
+    per: Per = Per.SEGMENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +135,6 @@ class Program:
         """The number of elements that share a value of an array or a store."""
         return self.group if register in self.grouped else 1
 
-    def shape(self, register: int, first: tuple[int, ...]) -> tuple[int, ...]:
-        """Of an array or a store, from the shape of the leaf's first array."""
-        return *first[:-1], first[-1] * self.span(0) // self.span(register)
-
     def dtype(self, register: int) -> np.dtype:
         scalars, results = (x.dtype for x in self.scalars), (x.dtype for x in self.instructions)
         return (*self.arrays, *scalars, *results)[register]
@@ -109,7 +146,7 @@ class Program:
     @property
     def accumulators(self) -> list[Accumulator]:
         """One for each reduction. Booleans and 16-bit floats are carried as float32."""
-        return [Accumulator(r.fold, carrier(self.dtype(r.register))) for r in self.reductions]
+        return [Accumulator(fold, carrier(self.dtype(r)), per) for r, fold, per in self.reductions]
 
     @property
     def partials_rows(self) -> dict[Accumulator, list[int]]:
@@ -124,6 +161,12 @@ class Program:
         """The registers that are loaded, and those that are stored."""
         return [*range(len(self.arrays)), *(store.register for store in self.stores)]
 
+    @property
+    def buffers(self) -> list[int]:
+        """The registers of a leaf's buffers: the arrays, then the stores that overwrite none."""
+        fresh = (store.register for store in self.stores if store.overwrites is None)
+        return [*range(len(self.arrays)), *fresh]
+
     def bytes_moved(self, elements: int) -> int:
         return sum(self.dtype(r).itemsize * elements // self.span(r) for r in self.in_memory)
 
@@ -137,49 +180,49 @@ Results = tuple[list[list[jax.Array]], list[jax.Array]]
 class Executor(Protocol):
     """Runs a program over leaves.
 
-    `arrays[i][leaf]` is array operand i. `scalars[i]` belongs to the i-th scalar that is not a
-    constant, and holds one value, or one for each leaf. The results are
-    `stored[i][leaf]`, and `partials[i][row, block]` for each entry of `program.partials_rows`,
-    over the blocks of `tiling.first_blocks`.
+    `arrays[i][leaf]` is array operand i. `scalars[i][segment]` belongs to the i-th scalar that is
+    not a constant. It holds one value, or those of each leaf in turn. The results are
+    `stored[i][leaf]`, in any shape, and `partials[i][row, segment]` for each entry of
+    `program.partials_rows`, which holds each leaf's `tiling.partials_shape` in turn.
     """
 
-    def __call__(self, program: Program, scalars: Scalars, arrays: Columns) -> Results: ...
+    def __call__(
+        self, program: Program, grid: Grid, scalars: Scalars, arrays: Columns
+    ) -> Results: ...
 
 
-Table = tuple[str, bool]  # The name of a dtype, and whether the scalars differ by leaf.
-
-
-def _table_of(scalar: Scalar) -> Table:
-    return carrier(scalar.dtype).name, scalar.per_leaf
-
-
-def pack(program: Program, scalars: Scalars) -> dict[Table, jax.Array]:
-    """A launch's scalars in a few tables, so that XLA fills each in one kernel.
+class Table(NamedTuple):
+    """Scalars that are passed in one array, so that XLA fills it in one kernel.
 
     Per-leaf scalars get tables of their own. XLA merges kernels that share an operand, and one
     kernel for all launches' tables would make the first launch wait for the last one's gradients.
     """
+
+    dtype: str
+    per_leaf: bool
+    per: Per
+
+
+def places(program: Program, grid: Grid) -> tuple[dict[int, tuple[Table, int]], dict[Table, int]]:
+    """Where each passed scalar starts, by its number; and each table's length for a segment."""
+    starts, lengths = {}, dict[Table, int]()
+    for number, (dtype, constant, per_leaf, per) in enumerate(program.scalars):
+        if constant is None:
+            table = Table(carrier(dtype).name, per_leaf, per)
+            starts[number] = table, lengths.setdefault(table, 0)
+            lengths[table] += sum(x.length(per) for x in grid.extents) if per_leaf else 1
+    return starts, lengths
+
+
+def pack(program: Program, grid: Grid, scalars: Scalars) -> dict[Table, jax.Array]:
+    """The tables, each flat, with one segment after another."""
     entries: dict[Table, list[jax.Array]] = {}
-    passed = (scalar for scalar in program.scalars if scalar.constant is None)
-    for scalar, values in zip(passed, scalars, strict=True):
-        dtype = carrier(scalar.dtype)
-        entries.setdefault(_table_of(scalar), []).append(values.reshape(-1).astype(dtype))
-    return {name: jnp.concatenate(table) for name, table in entries.items()}
+    for (table, _), values in zip(places(program, grid)[0].values(), scalars, strict=True):
+        entries.setdefault(table, []).append(values.astype(table.dtype))
+    return {table: jnp.concatenate(values, 1).ravel() for table, values in entries.items()}
 
 
-def unpack(
-    program: Program, tables: Mapping[Table, Any], leaf: jax.Array | int, leaves: int
-) -> list[jax.Array]:
-    """Every scalar of one leaf, in its carrier dtype. The tables are arrays or kernel refs."""
-    values, offsets = [], dict.fromkeys(tables, 0)
-    for scalar in program.scalars:
-        dtype = carrier(scalar.dtype)
-        if scalar.constant is not None:
-            values.append(
-                jnp.asarray(np.frombuffer(scalar.constant, scalar.dtype).astype(dtype)[0])
-            )
-            continue
-        table = _table_of(scalar)
-        values.append(tables[table][leaf + offsets[table] if scalar.per_leaf else offsets[table]])
-        offsets[table] += leaves if scalar.per_leaf else 1
-    return values
+def constant_of(scalar: Scalar) -> jax.Array:
+    assert scalar.constant is not None
+    value = np.frombuffer(scalar.constant, scalar.dtype).astype(carrier(scalar.dtype))
+    return jnp.asarray(value[0])

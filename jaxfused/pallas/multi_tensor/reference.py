@@ -1,7 +1,6 @@
 """The kernel's results in `jnp`, block for block, so that plans can be tested without a GPU."""
 
-import itertools
-import math
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,50 +10,96 @@ from jaxfused.pallas.multi_tensor import ops, tiling
 from jaxfused.pallas.multi_tensor.program import (
     Accumulator,
     Columns,
+    Extent,
+    Grid,
+    Per,
     Program,
     Results,
     Scalars,
+    Table,
+    constant_of,
     pack,
-    unpack,
+    places,
 )
 
 
-def _by_block(term: jax.Array, accumulator: Accumulator, block: int) -> jax.Array:
-    padding = (0, -term.size % block)
-    padded = jnp.pad(term.ravel(), padding, constant_values=ops.identity(accumulator))
-    blocks = padded.reshape(-1, block)
-    totals = ops.FOLDS[accumulator.fold].along(blocks, 1).astype(term.dtype)
+def _fold(x: jax.Array, axis: int, count: int, accumulator: Accumulator) -> jax.Array:
+    """Folds each `count` neighbours along an axis."""
+    padding = [(0, -n % count if i == axis else 0) for i, n in enumerate(x.shape)]
+    padded = jnp.pad(x, padding, constant_values=ops.identity(accumulator))
+    parts = padded.reshape(*x.shape[:axis], -1, count, *x.shape[axis + 1 :])
+    totals = ops.FOLDS[accumulator.fold].along(parts, axis + 1).astype(x.dtype)
     if accumulator.fold == "add" or accumulator.dtype not in ops.FLOATS:
         return totals
-    return jnp.where(jnp.isnan(blocks).any(1), jnp.nan, totals)  # A CPU's long maximum drops NaN.
+    # A CPU's long maximum drops NaN.
+    return jnp.where(jnp.isnan(parts).any(axis + 1), jnp.nan, totals)
 
 
-def _overrides(shape: tuple[int, ...], group: int) -> ops.Overrides:
-    def position(*scalars: jax.Array) -> jax.Array:
-        return ops.position(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape), *scalars)
+def _partials(term: jax.Array, kind: Accumulator, cut: tiling.Tiling, in_strips: bool) -> jax.Array:
+    if not in_strips:
+        term = _fold(term, 2, cut.block, kind)
+    elif kind.per is Per.ROW:
+        term = _fold(term, 2, tiling.STRIP, kind).mT
+    elif kind.per is Per.COLUMN:
+        term = _fold(term, 1, cut.height, kind)
+    else:
+        pieces = _fold(_fold(term, 2, tiling.STRIP, kind), 1, cut.height, kind)
+        term = _fold(pieces.reshape(len(term), -1), 1, tiling.WARPS, kind)
+    return term.reshape(len(term), -1)
 
+
+def _matrices(x: jax.Array, extent: Extent) -> jax.Array:
+    """A leaf by segment, row and column."""
+    x = x.reshape(-1, extent.rows, extent.interleaved, extent.columns)
+    return x.swapaxes(1, 2).reshape(-1, extent.rows, extent.columns)
+
+
+def _flat(x: jax.Array, extent: Extent) -> jax.Array:
+    return x.reshape(-1, extent.interleaved, *x.shape[1:]).swapaxes(1, 2).ravel()
+
+
+def _scalars(
+    program: Program, grid: Grid, tables: Mapping[Table, jax.Array], leaf: int
+) -> Iterator[jax.Array]:
+    """Each in its carrier dtype, and ready to broadcast against the leaf's `_matrices`."""
+    starts, _ = places(program, grid)
+    for number, scalar in enumerate(program.scalars):
+        if number not in starts:
+            yield constant_of(scalar)
+            continue
+        table, start = starts[number]
+        start += tiling.first_entries(grid, table.per)[leaf] if table.per_leaf else 0
+        stop = start + grid.extents[leaf].length(table.per)
+        values = tables[table].reshape(grid.segments, -1)[:, start:stop]
+        yield jnp.expand_dims(values, 1 if table.per is Per.COLUMN else 2)
+
+
+def _overrides(index: jax.Array, group: int) -> ops.Overrides:
     return {
         ops.GROUP_MAX: lambda x: repeat(group_max(x, group), group),
-        ops.POSITION: position,
+        ops.POSITION: lambda *scalars: ops.position(index, *scalars),
         ops.ONCE: once,
     }
 
 
-def run(program: Program, scalars: Scalars, arrays: Columns) -> Results:
+def run(program: Program, grid: Grid, scalars: Scalars, arrays: Columns) -> Results:
     """See `program.Executor`."""
-    block, tables, stored, partials = tiling.choose(program).block, pack(program, scalars), [], []
-    for leaf, operands in enumerate(zip(*arrays, strict=True)):
-        spans = (program.span(i) for i in range(len(operands)))
-        tiles = [repeat(x, n) if n > 1 else x for x, n in zip(operands, spans, strict=True)]
-        shape = tiles[0].shape
-        uniform = [
-            jnp.broadcast_to(x, shape) for x in unpack(program, tables, leaf, len(arrays[0]))
-        ]
-        values, terms = ops.evaluate(program, tiles, uniform, _overrides(shape, program.group))
+    cut, tables, stored, partials = (
+        tiling.choose(program, grid),
+        pack(program, grid, scalars),
+        [],
+        [],
+    )
+    for leaf, (extent, size) in enumerate(zip(grid.extents, grid.sizes, strict=True)):
+        index = _matrices(jnp.arange(size, dtype=jnp.uint32), extent)
+        tiles = [_matrices(repeat(x[leaf], program.span(i)), extent) for i, x in enumerate(arrays)]
+        uniform = [jnp.broadcast_to(x, index.shape) for x in _scalars(program, grid, tables, leaf)]
+        values, terms = ops.evaluate(program, tiles, uniform, _overrides(index, program.group))
         spans = (program.span(store.register) for store in program.stores)
-        stored.append([x[..., ::n] for x, n in zip(values, spans, strict=True)])
-        partials.append(list(map(_by_block, terms, program.accumulators, itertools.repeat(block))))
-    totals = [jnp.concatenate(row) for row in zip(*partials, strict=True)]
+        stored.append([_flat(x, extent)[::n] for x, n in zip(values, spans, strict=True)])
+        pairs = zip(terms, program.accumulators, strict=True)
+        partials.append([_partials(term, kind, cut, grid.in_strips) for term, kind in pairs])
+    totals = [jnp.concatenate(row, 1) for row in zip(*partials, strict=True)]
     return (
         [list(column) for column in zip(*stored, strict=True)],
         [jnp.stack([totals[i] for i in rows]) for rows in program.partials_rows.values()],

@@ -1,22 +1,25 @@
-"""How a launch's leaves are cut into blocks and tiles. `kernel` has a picture."""
+"""How a launch's leaves are cut into blocks and tiles. `runs` and `strips` have pictures."""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxfused.pallas.multi_tensor.program import Program
+from jaxfused.pallas.multi_tensor.program import Extent, Grid, Per, Program
 
-THREADS = 128  # One warpgroup.
+WARPS, LANES = 4, 32
+THREADS = WARPS * LANES  # One warpgroup.
+STRIP = 4 * LANES  # The columns that a warp takes.
 ALIGNMENT_BYTES = 16  # The widest access that a thread can make.
 BUFFER_ALIGNMENT_BYTES = 256  # Mosaic GPU refuses to launch on a buffer that has less.
 # Each buffer's address takes 8 bytes of a kernel's parameters. CUDA allows 32,764 bytes in all
 # since version 12.1, and 4,096 before.
 MAX_BUFFERS = 1024
-MAX_SHARED_BUFFERS = 20  # In each of four dtypes: two tables of scalars, three kinds of partials.
+MAX_SHARED_BUFFERS = 52  # In each of four dtypes: four tables of scalars, nine kinds of partials.
 GROUPS = (4, 8, 16, 32, 64, 128)  # A group is a whole number of vectors, within one warp.
 
 
@@ -33,14 +36,25 @@ class Tiling:
     def block(self) -> int:
         return self.tile * self.tiles
 
+    @property
+    def height(self) -> int:
+        """In strips, the rows that a warp takes."""
+        return self.block // (WARPS * STRIP)
 
-def choose(program: Program) -> Tiling:
+
+# In strips, by whether there are reductions.
+IN_STRIPS = {False: Tiling(4, tile=1024, tiles=4), True: Tiling(4, tile=2048, tiles=8)}
+
+
+def choose(program: Program, grid: Grid) -> Tiling:
     """About 4 kB of each array a block, or 32 where it ends in a reduction, to spread that cost.
 
     On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
     tiles were mostly slower. Work on 8-bit codes takes so many instructions and registers that too
     few loads are under way at once. Fetching ahead gains 7% there, and a longer tile 4%.
     """
+    if grid.in_strips:
+        return IN_STRIPS[bool(program.reductions)]
     sizes = [program.dtype(r).itemsize for r in program.in_memory if program.span(r) == 1]
     narrow = max(sizes, default=4) <= 2 and program.group != 4
     if program.reductions:
@@ -52,17 +66,53 @@ def choose(program: Program) -> Tiling:
 
 def max_leaves(program: Program) -> int:
     """How many leaves one launch can take."""
-    fresh = sum(store.overwrites is None for store in program.stores)
-    return max(1, MAX_BUFFERS // (len(program.arrays) + fresh))
+    return max(1, MAX_BUFFERS // len(program.buffers))
 
 
-def first_blocks(sizes: Sequence[int], tiling: Tiling) -> list[int]:
-    """The first block of each leaf, followed by the number of blocks."""
-    return list(itertools.accumulate((-(-size // tiling.block) for size in sizes), initial=0))
+def count_pieces(extent: Extent, tiling: Tiling) -> tuple[int, int]:
+    """In strips, how often a segment is cut across its rows, and across its columns."""
+    return -(-extent.rows // tiling.height), -(-extent.columns // STRIP)
+
+
+def partials_shape(extent: Extent, per: Per, tiling: Tiling, in_strips: bool) -> tuple[int, int]:
+    """For one segment of a leaf: how many partial results each statistic has, and their length."""
+    if not in_strips:
+        return -(-extent.columns // tiling.block), 1
+    bands, strips = count_pieces(extent, tiling)
+    return (-(-bands * strips // WARPS), strips, bands)[per], extent.length(per)
+
+
+def _firsts(lengths: Iterable[int]) -> list[int]:
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+def first_partials(grid: Grid, per: Per, tiling: Tiling) -> list[int]:
+    """Where each leaf's partial results start among a segment's, followed by their number."""
+    shapes = (partials_shape(extent, per, tiling, grid.in_strips) for extent in grid.extents)
+    return _firsts(count * length for count, length in shapes)
+
+
+def partials_types(program: Program, grid: Grid) -> list[tuple[tuple[int, ...], np.dtype]]:
+    """Of a launch's arrays of partial results. They are few, since XLA finishes each on its own."""
+    tiling = choose(program, grid)
+    return [
+        ((len(rows), grid.segments, first_partials(grid, kind.per, tiling)[-1]), kind.dtype)
+        for kind, rows in program.partials_rows.items()
+    ]
+
+
+def first_blocks(grid: Grid, tiling: Tiling) -> list[int]:
+    """The first block of each leaf among a segment's, followed by their number."""
+    return first_partials(grid, Per.SEGMENT, tiling)
+
+
+def first_entries(grid: Grid, per: Per) -> list[int]:
+    """Where each leaf's values of a scalar start among a segment's, followed by their number."""
+    return _firsts(extent.length(per) for extent in grid.extents)
 
 
 def last_count(size: int, tiling: Tiling) -> int:
-    """The number of elements in a leaf's last block."""
+    """The number of elements in the last block of a run."""
     return (size - 1) % tiling.block + 1
 
 

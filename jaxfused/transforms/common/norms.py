@@ -79,9 +79,6 @@ _RANGES = {
     np.dtype(np.float64): _Range(2.0**-560, 2.0**600, 2.0**-800),
 }
 
-_SMALL_LEAF_ELEMENTS = 2**21  # Copying a leaf of this size takes about as long as a launch.
-_MOST_JOINED_ELEMENTS = 2**22
-
 
 # Under `jit`, so that leaves of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=1)
@@ -103,9 +100,9 @@ def dtype_of(leaves: Sequence[Leaf]) -> np.dtype:
 def scaled_norm(leaves: Sequence[Leaf], axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
     """A power of two, and the norm of the leaves times it, which is in range."""
     if axis_name is None:
-        return _scaled_norm(_replication(leaves), True, leaves)
+        return _scaled_norm(_replication(leaves), leaves)
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    shift, norm = _scaled_norm(_replication(leaves, names), True, leaves)
+    shift, norm = _scaled_norm(_replication(leaves, names), leaves)
     return shift, fusion.watch.watched(norm, rule=misuse.ReplicationIsKnown(names))
 
 
@@ -130,45 +127,9 @@ def _totals(where: _Replication, leaves: Sequence[Leaf]) -> list[jax.Array]:
     return [where.total([three[i] for three in sums], jnp.zeros((), dtype)) for i in range(3)]
 
 
-@jax.custom_batching.custom_vmap
-def _local_totals(leaves: Sequence[Leaf]) -> list[jax.Array]:
-    return _totals(_replication(leaves), leaves)
-
-
-def _worth_joining(leaves: Sequence[Leaf], batched: Sequence[bool]) -> list[int]:
-    """The numbers of two or more leaves, or of none."""
-    if jax.device_count() > 1:  # A leaf may be sharded unseen, and joining would gather it.
-        return []
-    chosen, room = [], _MOST_JOINED_ELEMENTS
-    for i, leaf in enumerate(leaves):
-        known = batched[i] and jnp.isrealobj(leaf) and isinstance(leaf.size, int)  # Not symbolic.
-        if known and leaf.size <= min(_SMALL_LEAF_ELEMENTS, room):
-            chosen.append(i)
-            room -= leaf.size
-    return chosen if len(chosen) > 1 else []
-
-
-@_local_totals.def_vmap
-def _batched_totals(_: int, batched: Sequence[Any], leaves: Sequence[Leaf]) -> Any:
-    """Under `vmap` XLA does the sums, in a launch for each leaf. So small leaves are joined."""
-    chosen = _worth_joining(leaves, batched[0])
-
-    def totals(leaves: Sequence[Leaf]) -> list[jax.Array]:
-        parts, dtype = dict(enumerate(leaves)), dtype_of(leaves)
-        small = [parts.pop(i).ravel().astype(dtype) for i in chosen]
-        arrays = [*parts.values(), *([jnp.concatenate(small)] if small else [])]
-        return _totals(_replication(arrays), arrays)
-
-    axes = [0 if is_batched else None for is_batched in batched[0]]
-    return jax.vmap(totals, (axes,))(leaves), [True] * 3
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _scaled_norm(
-    where: _Replication, may_join: bool, leaves: Sequence[Leaf]
-) -> tuple[jax.Array, jax.Array]:
-    join = may_join and not where.axes and all(jax.typeof(x).sharding.mesh.empty for x in leaves)
-    plain, shrunk, grown = _local_totals(list(leaves)) if join else _totals(where, leaves)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scaled_norm(where: _Replication, leaves: Sequence[Leaf]) -> tuple[jax.Array, jax.Array]:
+    plain, shrunk, grown = _totals(where, leaves)
     limits = _RANGES[dtype_of(leaves)]
 
     def pick(if_huge: Operand, if_tiny: Operand, otherwise: Operand) -> jax.Array:
@@ -180,10 +141,9 @@ def _scaled_norm(
 
 
 @_scaled_norm.defjvp
-def _scaled_norm_jvp(where: _Replication, _: bool, primals: PyTree, tangents: PyTree) -> Any:
+def _scaled_norm_jvp(where: _Replication, primals: PyTree, tangents: PyTree) -> Any:
     """Through the unit vector, since the derivatives of the three sums leave the range."""
-    # A `scan` drops this rule before a second derivative, which `custom_vmap` cannot take.
-    shift, norm = _scaled_norm(where, False, *primals)
+    shift, norm = _scaled_norm(where, *primals)
     inverse, zero = 1 / jnp.where(norm == 0, 1, norm), jnp.zeros_like(norm)
 
     def along(leaf: Leaf, tangent: Leaf) -> jax.Array:

@@ -10,13 +10,13 @@ from tests.support.planning import array, classified, kinds
 X, MATRIX = array(8), array(4, 4)
 
 
-def test_kernels_take_work_on_whole_arrays_and_leave_scalars_and_rows():
-    graph = classified(lambda x, s: (jnp.sum(x * lax.sqrt(s)), jnp.max(x, 0)), MATRIX, array())
+def test_kernels_take_work_on_arrays_and_leave_scalars_and_transposes():
+    graph = classified(lambda x, s: (jnp.sum(x * lax.sqrt(s)), x.T), MATRIX, array())
     assert kinds(graph) == [
         ("sqrt", "XLA"),
         ("mul", "MAP"),
         ("reduce_sum", "REDUCE"),
-        ("reduce_max", "XLA"),
+        ("transpose", "XLA"),
     ]
 
 
@@ -25,7 +25,6 @@ def test_kernels_take_work_on_whole_arrays_and_leave_scalars_and_rows():
     [
         (lax.div, X, X, "MAP"),
         (lax.div, MATRIX, array(1, 1), "MAP"),
-        (lax.div, MATRIX, array(1, 4), "XLA"),
         (lax.div, *[array(8, dtype="int32")] * 2, "XLA"),
         (lax.add, *[array(8, dtype="int32")] * 2, "MAP"),
         (lax.add, *[array(8, dtype="int8")] * 2, "XLA"),
@@ -81,47 +80,22 @@ def test_a_sum_that_is_also_used_alone_keeps_its_node():
     assert graph.nodes[1].inputs == [graph.outputs[0], graph.inputs[1]]
 
 
+@pytest.mark.parametrize(("axis", "nodes"), [(1, 1), (0, 3)])
+def test_sums_merge_if_they_keep_only_leading_axes(axis, nodes):
+    graph = merged(lambda a, b: a.sum(axis) + b.sum(axis), MATRIX, MATRIX)
+    assert len(graph.nodes) == nodes
+
+
 def test_a_sum_of_maxima_is_not_merged():
     graph = merged(lambda a, b: jnp.max(a) + jnp.max(b), X, X)
     assert kinds(graph) == [("reduce_max", "REDUCE"), ("reduce_max", "REDUCE"), ("add", "XLA")]
-
-
-def without_extra_passes(fn, *args):
-    graph = classified(fn, *args)
-    classify.avoid_extra_passes(graph)
-    return graph
-
-
-def test_xla_keeps_the_neighbours_of_a_transpose_and_no_other_leaf():
-    graph = without_extra_passes(lambda x, y: (lax.cos(lax.sin(x).T), lax.exp(y)), MATRIX, X)
-    assert kinds(graph) == [
-        ("sin", "XLA_FUSION"),
-        ("transpose", "XLA"),
-        ("cos", "XLA_FUSION"),
-        ("exp", "MAP"),
-    ]
-
-
-def test_the_neighbours_of_a_matrix_product_keep_the_kernels():
-    graph = without_extra_passes(lambda x, y: lax.cos(lax.sin(x) @ y), MATRIX, MATRIX)
-    assert kinds(graph) == [("sin", "MAP"), ("dot_general", "XLA"), ("cos", "MAP")]
-
-
-def test_a_write_shares_xlas_pass_over_the_same_operand_and_a_norm_does_not():
-    graph = without_extra_passes(lambda x: (x.T, lax.exp(x), jnp.sum(x * x)), MATRIX)
-    assert kinds(graph) == [
-        ("transpose", "XLA"),
-        ("exp", "XLA_FUSION"),
-        ("mul", "MAP"),
-        ("reduce_sum", "REDUCE"),
-    ]
 
 
 def test_what_is_left_to_xla_is_named_by_dtype_or_by_operation():
     def fn(codes, x, s):
         return codes * codes + codes, lax.sin(x).T, lax.sqrt(s)
 
-    graph = without_extra_passes(fn, array(8, dtype="int8"), MATRIX, array())
+    graph = classified(fn, array(8, dtype="int8"), MATRIX, array(), always_launch=False)
     by_dtype, others = classify.left_to_xla(graph)
     assert by_dtype == ["add, mul: kernels do not work on int8 arrays"]
     assert [note.split(":")[0] for note in others] == [

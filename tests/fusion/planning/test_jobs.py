@@ -32,7 +32,7 @@ def instructions(job):
 def test_registers_number_the_arrays_the_scalars_and_the_instructions():
     graph = classified(lambda rate, g, p: p - rate * g, array(), X, X)
     (job,), (rate, g, p) = split(graph), graph.inputs
-    assert (job.arrays, job.scalars) == ([p, g], [rate])
+    assert (job.arrays, job.scalars) == ([p, g], [(rate, ())])
     assert instructions(job) == [("mul", 2, 1), ("sub", 0, 3)]
     assert job.stores == {graph.outputs[0]: 4}
 
@@ -64,12 +64,20 @@ def test_the_sums_over_one_leaf_share_a_job_without_a_common_array():
     graph = classified(lambda p, g: (jnp.sum(p * p), jnp.max(g), p - g), X, X)
     del graph.outputs[2]  # It ties the leaf, but belongs to a later stage.
     (job,) = split(graph)
-    assert [tuple(reduction) for _, reduction in job.reductions] == [(2, "add"), (1, "max")]
+    assert [reduction[:2] for reduction in job.reductions] == [(2, "add"), (1, "max")]
 
 
 def test_one_array_in_the_work_of_many_leaves_gives_jobs_of_at_most_24_arrays():
     graph = classified(lambda common, xs: [x * common for x in xs], X, [X] * 30)
     assert loads(graph) == [[*range(24)], [0, *range(24, 31)]]
+
+
+def test_a_broadcast_statistic_is_a_scalar_and_a_reshape_is_no_instruction():
+    graph = classified(lambda x, s: (x * s[None, :]).reshape(-1) + 1, array(300, 200), array(200))
+    (job,), (x, s) = split(graph), graph.inputs
+    assert job.arrays == [x] and job.scalars[0][0] is s
+    assert instructions(job) == [("mul", 0, 1), ("add", 3, 2)]
+    assert job.view.extent == (300, 200, 1)
 
 
 def test_a_job_knows_which_registers_hold_one_value_a_group():

@@ -8,6 +8,7 @@ from jax import lax
 
 import jaxfused
 from jaxfused.fusion.planning import plan
+from jaxfused.pallas.multi_tensor import tiling
 from tests.support.optimizers import clip_adamw
 from tests.support.planning import array, kinds, names, plan_of, plan_of_step
 
@@ -31,7 +32,8 @@ def test_the_example_of_the_architecture_page():
     made = plan_of_step(clip_adamw(), {"b": array(9000), "w": array(100, 200)})
     (norm,), (update,) = (stage.launches for stage in made.stages)
     assert norm.sizes == update.sizes == [9000, 20000]
-    assert [np.diff(x.first_blocks).tolist() for x in (norm, update)] == [[2, 3], [9, 20]]
+    firsts = (tiling.first_blocks(x.grid, tiling.choose(x.program, x.grid)) for x in (norm, update))
+    assert [np.diff(x).tolist() for x in firsts] == [[2, 3], [9, 20]]
     assert (len(norm.arrays), len(norm.reductions), len(norm.stores)) == (1, 3, 0)
     assert (len(update.arrays), len(update.reductions)) == (4, 0)
     assert overwritten(made) == {i: i for i in (0, 1, 3, 4, 5, 6)}  # The third is the count.
@@ -56,7 +58,7 @@ def test_a_scalar_is_a_constant_or_shared_or_one_for_each_leaf():
         (None, False),
         (None, True),
     ]
-    assert launch.scalars == [[shared], own]
+    assert [[value for value, _ in column] for column in launch.scalars] == [[shared], own]
 
 
 @pytest.mark.parametrize(("donated", "lengths"), [(range(514), [514]), ((), [257, 257])])

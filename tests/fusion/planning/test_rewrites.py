@@ -1,5 +1,6 @@
 """Equations that are put in other terms while a graph is built."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -28,9 +29,8 @@ def test_an_update_of_zeros_gives_the_parameter_itself(fn):
     [
         lambda x, ok: x + jnp.ones_like(x),
         lambda x, ok: x + lax.select(ok, jnp.zeros_like(x), jnp.ones_like(x)),
-        lambda x, ok: x[None] + jnp.zeros((2, 8)),
     ],
-    ids=["ones", "zeros on one side", "zeros that broadcast"],
+    ids=["ones", "zeros on one side"],
 )
 def test_any_other_sum_stays(fn):
     assert names(graph_of(fn, X, array(dtype="bool")))[-1] == "add"
@@ -68,6 +68,11 @@ def test_a_sum_of_stacked_16_bit_scalars_is_not_rounded_at_each_pair():
 def test_an_inner_product_is_a_sum_over_the_unflattened_leaves():
     graph = graph_of(jnp.vdot, MATRIX, MATRIX)
     assert names(graph) == ["mul", "reduce_sum"] and graph.nodes[0].inputs == graph.inputs
+
+
+def test_an_inner_product_under_vmap_is_a_sum_for_each_member():
+    graph = graph_of(jax.vmap(jnp.vdot), MATRIX, MATRIX)
+    assert names(graph) == ["mul", "reduce_sum"] and graph.outputs[0].aval.shape == (4,)
 
 
 def test_an_inner_product_in_16_bits_is_summed_in_float32():

@@ -158,6 +158,13 @@ def test_memcheck_is_clean_for_groups(memcheck):
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
 
 
+def test_memcheck_is_clean_along_axes(memcheck):
+    tests = "tests/pallas/multi_tensor/test_strips.py"
+    output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu", "-k", "every_edge and float32")
+    assert "4 passed" in output, output[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
+
+
 @pytest.mark.usefixtures("few_tiles")
 def test_memcheck_is_clean_for_symmetric_products(memcheck):
     tests = "tests/pallas/symmetric/test_kernel.py::test_every_element_is_exact"
@@ -169,9 +176,9 @@ def test_memcheck_is_clean_for_symmetric_products(memcheck):
 ONE_ELEMENT_TOO_FAR = """
 import jax, jaxfused
 from jaxfused.pallas import probe
-from jaxfused.pallas.multi_tensor import memory
+from jaxfused.pallas.multi_tensor import runs
 assert probe.failure() is None
-memory.last_count = lambda size, tiling, right=memory.last_count: right(size, tiling) + 1
+runs.last_count = lambda size, tiling, right=runs.last_count: right(size, tiling) + 1
 print(jaxfused.fuse_fn(lambda x: x + 1, implementation="pallas")(jax.numpy.ones(1025)))
 """
 

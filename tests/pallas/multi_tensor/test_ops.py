@@ -54,6 +54,7 @@ def on_integers(x, y):
     return [
         *(f(x, y) for f in (*binary, lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor)),
         *(f(x, y).astype(x.dtype) for f in COMPARISONS),
+        lax.select_n(lax.min(x & 3, np.array(2, x.dtype)), x, y, ~y),
         ~x,
         lax.square(x),
         x.astype("float32"),

@@ -3,6 +3,7 @@ import hypothesis.strategies as st
 import jax.numpy as jnp
 
 from jaxfused.pallas.multi_tensor import tiling
+from jaxfused.pallas.multi_tensor.program import Extent, Grid
 
 TILINGS = st.builds(
     tiling.Tiling, st.sampled_from([4, 8]), st.sampled_from([1024, 2048]), st.integers(1, 8)
@@ -15,7 +16,7 @@ TILINGS = st.builds(
     TILINGS,
 )
 def test_blocks_cover_each_leaf_exactly(sizes, shape):
-    firsts = tiling.first_blocks(sizes, shape)
+    firsts = tiling.first_blocks(Grid(1, tuple(Extent(1, size) for size in sizes)), shape)
     assert firsts[0] == 0
     for size, first, after in zip(sizes, firsts[:-1], firsts[1:], strict=True):
         last = tiling.last_count(size, shape)

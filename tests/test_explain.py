@@ -9,6 +9,7 @@ from tests.support.backends import optax_step
 from tests.support.optimizers import clip_adamw
 
 PARAMS = {"w": jax.ShapeDtypeStruct((1000, 1000), "float32"), "b": jnp.ones(1000), "name": None}
+TURN = optax.stateless_with_tree_map(lambda g, _: g + g.T)
 
 
 def test_the_table_and_the_attributes_hold_the_same_facts():
@@ -49,7 +50,7 @@ def test_a_jitted_step_is_explained_as_it_is_and_again_from_the_cache():
             False,
             "changed by a later transformation",
         ),
-        (jaxfused.fuse(optax.chain(optax.centralize(), optax.sgd(0.1))), True, "1 x reduce_sum"),
+        (jaxfused.fuse(optax.chain(TURN, optax.sgd(0.1))), True, "1 x transpose"),
     ],
 )
 def test_what_is_not_fused_is_named_without_a_warning(standard_promotion, tx, launches, reason):

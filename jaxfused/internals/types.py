@@ -5,20 +5,44 @@ function was traced, and Pallas refuses such types, so a plan runs on bare ones.
 """
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax._src import config
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxfused._types import Aval, Operand
 
 _retype_p = core.Primitive("jaxfused_retype")
 _retype_p.def_abstract_eval(lambda _, *, aval: aval)
 mlir.register_lowering(_retype_p, lambda ctx, x, *, aval: [x], cacheable=False)
+
+
+def _retype_stack(operands: Sequence[Operand], dims: Sequence[int], *, aval: Aval) -> Any:
+    assert tuple(dims) == (0,), "a plan maps only the first axis of its stacks"
+    sharding = aval.sharding.update(spec=PartitionSpec(None, *aval.sharding.spec))
+    return _retype(*operands, aval.update(shape=operands[0].shape, sharding=sharding)), 0
+
+
+batching.primitive_batchers[_retype_p] = _retype_stack
+
+
+def on_mesh(aval: Aval, mesh: AbstractMesh) -> Aval:
+    """A type from inside or outside `auto_axes`, where the mesh's axes are of another kind."""
+    if mesh.empty or aval.sharding.mesh.empty or aval.sharding.mesh == mesh:
+        return aval
+    return aval.update(sharding=NamedSharding(mesh, aval.sharding.spec))
+
+
+def mesh_of(avals: Iterable[Aval]) -> AbstractMesh:
+    """The first that a type names, or else the current one."""
+    meshes = (aval.sharding.mesh for aval in avals)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def bare(aval: Aval) -> Aval:

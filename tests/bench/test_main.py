@@ -37,6 +37,7 @@ QUICK = ["--steps", "5", "--rounds", "2"]
         (trees.resnet50, 161, 25_557_032),
         (trees.lora, 448, 41_943_040),
         (trees.llama, 146, 1_235_814_400),
+        (trees.llama_stacked, 11, 1_235_814_400),
         (trees.gpt2_matrices, 48, 12 * 12 * 768**2),
         (trees.llama_matrices, 112, 1_235_814_400 - (128_256 + 33) * 2048),
     ],
@@ -73,17 +74,21 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
             assert f"{result['median_ms']:.3f}" in printed
 
 
-@pytest.mark.parametrize("name", workloads.MORE)
+WORKLOADS = workloads.MORE | {"unitwise": workloads.UNITWISE}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     name, emulated, monkeypatch, capsys
 ):
-    case = cases.TreeCase(lambda: [(40, 50), (50,)], workloads.MORE[name])
+    case = cases.TreeCase(
+        lambda: [(130, 140)] + [(50,)] * (name not in ("adafactor", "sm3")), WORKLOADS[name]
+    )
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in case.shapes()]
     ours = case.workload.steps()["jaxfused"]
     carry = jax.eval_shape(ours.init, params)
     plan = jaxfused.explain(jax.jit(ours.run, donate_argnums=0), carry, params)
-    if name != "adafactor":
-        assert sum(x.bytes_moved for x in plan.launches) == case.facts({})["floor_bytes"]
+    assert sum(x.bytes_moved for x in plan.launches) == case.facts({})["floor_bytes"]
     assert all(x.in_place == len(x.writes) for x in plan.launches)
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])
@@ -91,19 +96,23 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
 
 
 @pytest.mark.parametrize(
-    "name", [x for x in cases.CASES if x.startswith(("mesh-", "missed-", "muon-gpt2"))]
+    "name",
+    [
+        x
+        for x in cases.CASES
+        if x.startswith(("mesh-", "missed-", "muon-gpt2", "seeds", "llama-logged"))
+    ],
 )
-def test_each_mesh_each_miss_and_muon_agree_with_optax(name, monkeypatch, capsys):
-    case = dataclasses.replace(cases.CASES[name], shapes=lambda: [(40, 50)])
+def test_each_other_kind_of_step_agrees_with_optax(name, monkeypatch, capsys):
+    case = dataclasses.replace(cases.CASES[name], shapes=lambda: [(40, 50)] * 3)
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])
     assert re.search("small +jaxfused", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("name", ["mlp-sgd", "mlp-seeds", "nnx", "equinox"])
+@pytest.mark.parametrize("name", ["mlp-sgd", "mlp-8-seeds", "nnx", "equinox"])
 def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
     monkeypatch.setattr(perceptrons, "DEEP", (8, 16, 8))
-    monkeypatch.setattr(perceptrons, "TINY", (8, 4))
     monkeypatch.setattr(workloads, "_RATE", 0.01)
     case = cases.CASES[f"train-{name}"]
     programs = case.lower(2)

@@ -10,6 +10,7 @@ import pytest
 import jaxfused
 from jaxfused.pallas import probe
 from jaxfused.pallas.multi_tensor import ops
+from jaxfused.pallas.multi_tensor.program import Extent, Grid
 from tests.pallas.multi_tensor import test_ops
 from tests.support import hlo
 from tests.support.backends import lower_for_cuda, optax_step
@@ -107,8 +108,9 @@ def test_every_operation_compiles_for_the_oldest_card():
 
 
 def lower_probe(devices):
-    types = placed(([jnp.ones(2)], [[jnp.ones(3), jnp.ones(9)]] * 2), devices)
-    return jax.jit(lambda *args: probe.widest_launch(probe._PROGRAM, *args)).lower(*types)
+    grid = Grid(1, (Extent(1, 3), Extent(1, 9)))
+    types = placed(([jnp.ones((1, 2))], [[jnp.ones(3), jnp.ones(9)]] * 2), devices)
+    return jax.jit(lambda *args: probe.widest_launch(probe._PROGRAM, grid, *args)).lower(*types)
 
 
 def test_the_probe_compiles_wherever_it_is_tried(card):

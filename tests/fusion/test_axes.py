@@ -181,10 +181,10 @@ def test_random_work_along_axes_is_numpys(kernels, seed):
 KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
-def groups_of_all_reduces(compiled):
+def groups_of_all_reduces(fn, *args):
     """For each all-reduce, how many devices it joins."""
-    lines = [x for x in compiled.as_text().splitlines() if re.search(r" all-reduce(-start)?\(", x)]
-    return sorted(re.search(r"replica_groups=\{\{(.*?)\}", x)[1].count(",") + 1 for x in lines)
+    text = jax.jit(fn).lower(*args).as_text()
+    return sorted(map(int, re.findall(r"all_reduce.*replica_groups.*?tensor<\d+x(\d+)xi64>", text)))
 
 
 @KINDS
@@ -209,9 +209,9 @@ def test_an_all_reduce_runs_over_the_reduced_dimensions_alone(emulated, kind, sp
     with jax.set_mesh(mesh):
         placed = jax.device_put(leaves, NamedSharding(mesh, spec))
         compiled = emulated.compile(jaxfused.fuse_fn(fn), placed, launches=2, donate=0)
+        assert groups_of_all_reduces(jaxfused.fuse_fn(fn), placed) == groups
         ref.assert_same_bits(compiled(placed), fn(leaves))
-    assert groups_of_all_reduces(compiled) == groups
-    assert set(meshes.collectives(compiled)) <= {"all-reduce"}
+    assert list(meshes.collectives(compiled).elements()) == ["all-reduce"] * len(groups)
 
 
 @KINDS
@@ -231,3 +231,15 @@ def test_an_optimizer_on_a_mesh_has_optaxs_numbers(emulated, kind, name):
     ref.assert_close(got, expected)
     written = [launch for launch in emulated.launches if launch.in_place]
     assert sum(launch.elements for launch in written) == 64 + 128 + 256 + 192 + 128
+
+
+def test_work_inside_auto_axes_keeps_its_own_kind_of_mesh(emulated):
+    @jax.sharding.auto_axes(out_sharding=P("data"))
+    def inside(x):
+        return x / jnp.where(x.sum() > 0, x, 1.0).sum(1, keepdims=True)
+
+    def fn(xs):
+        return [(inside(x) * x.sum(), jax.vmap(lambda row: jnp.repeat(row, 4))(x)) for x in xs]
+
+    with jax.set_mesh(meshes.grid(AxisType.Explicit)):
+        fusing.check(emulated, fn, jax.device_put([np.ones((8, 16), "f4")] * 2, P("data")))

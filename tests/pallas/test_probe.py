@@ -10,22 +10,23 @@ from jax.sharding import PartitionSpec as P
 import jaxfused
 from jaxfused.pallas import devices, probe
 from jaxfused.pallas.multi_tensor import reference, tiling
+from jaxfused.pallas.multi_tensor.program import Extent, Grid
 from tests.support import meshes
 from tests.support import references as ref
 from tests.support.backends import kernel_aliases, lower_for_cuda, optax_step
 from tests.support.optimizers import clip_adamw
 
 
-def wrong_store(program, scalars, arrays):
-    return [list(arrays[0])], reference.run(program, scalars, arrays)[1]
+def wrong_store(program, grid, scalars, arrays):
+    return [list(arrays[0])], reference.run(program, grid, scalars, arrays)[1]
 
 
-def wrong_sum(program, scalars, arrays):
-    stored, partials = reference.run(program, scalars, arrays)
-    return stored, [partials[0][:, 1:]]
+def wrong_sum(program, grid, scalars, arrays):
+    stored, partials = reference.run(program, grid, scalars, arrays)
+    return stored, [partials[0][..., 1:]]
 
 
-def crash(program, scalars, arrays):
+def crash(program, grid, scalars, arrays):
     raise RuntimeError("no kernel image")
 
 
@@ -50,8 +51,8 @@ def buffers(fn, *args):
 def test_the_probe_passes_as_many_buffers_as_the_widest_launch():
     leaves = [jax.ShapeDtypeStruct((2,), "float32")] * tiling.MAX_BUFFERS
     widest = buffers(jaxfused.global_norm, leaves)
-    operands = [jnp.ones(2)], [[jnp.ones(3)] * 2] * 2
-    probed = buffers(lambda *args: probe.widest_launch(probe._PROGRAM, *args), *operands)
+    grid, operands = Grid(1, (Extent(1, 3),) * 2), ([jnp.ones((1, 2))], [[jnp.ones(3)] * 2] * 2)
+    probed = buffers(lambda *args: probe.widest_launch(probe._PROGRAM, grid, *args), *operands)
     assert probed >= widest > tiling.MAX_BUFFERS
 
 

@@ -44,17 +44,13 @@ def _without_unit_axes(value: Value) -> Value:
     return value
 
 
-def _squeezed_work(node: Node, *operands: jax.Array) -> jax.Array:
-    shapes = (v.aval.shape for v in node.inputs)
-    return jaxprs.bind(node.eqn, list(map(tables.unsqueezed, operands, shapes)))[0].squeeze()
-
-
 class _Run:
     """The values so far, as tracers of the function that is being lowered."""
 
     def __init__(self, env: dict[Value, Any], emulate: bool) -> None:
         self._env = env
         self._emulate = emulate
+        self._mesh = types.mesh_of([jax.core.ShapedArray((), bool), *map(jax.typeof, env.values())])
         self._subtotals: dict[Node, list[reductions.Subtotal]] = collections.defaultdict(list)
         self._stacks: dict[tuple[Value, ...], jax.Array] = {}
         self._overwritten: set[Value] = set()
@@ -86,8 +82,20 @@ class _Run:
             results = list(map(types.as_bare, jaxprs.bind(node.eqn, inputs)))
         self._env.update(zip(node.outputs, results, strict=True))
 
+    def _squeeze(self, x: jax.Array) -> jax.Array:
+        return types.placed_as(x, types.on_mesh(jax.typeof(x), self._mesh)).squeeze()
+
     def _squeezed(self, value: Value) -> jax.Array:
-        return jnp.asarray(self.read(value), value.dtype).squeeze()
+        x = self.read(value)
+        return self._squeeze(x if isinstance(x, jax.Array) else jnp.asarray(x, value.dtype))
+
+    def _squeezed_work(self, node: Node, *operands: jax.Array) -> jax.Array:
+        result, inputs = node.eqn.outvars[0].aval, []
+        for x, var in zip(operands, node.eqn.invars, strict=True):
+            # A constant that was traced without a mesh has one in a stack, and must then agree.
+            like = result if var.aval.shape == result.shape else var.aval
+            inputs.append(types.placed_as(tables.unsqueezed(x, var.aval.shape), types.bare(like)))
+        return self._squeeze(jaxprs.bind(node.eqn, inputs)[0])
 
     def _work(self, value: Value) -> object:
         """What a scalar is made by, if that can be done to a stack as well."""
@@ -119,7 +127,7 @@ class _Run:
         operands = (_scalars(x) if x.kind is Kind.REDUCE else x.inputs for x in nodes)
         inputs = [self._stack(c, depth + 1) for c in zip(*operands, strict=True)]
         if nodes[0].kind is not Kind.REDUCE:
-            return jax.vmap(functools.partial(_squeezed_work, nodes[0]))(*inputs)
+            return jax.vmap(functools.partial(self._squeezed_work, nodes[0]))(*inputs)
         columns = zip(*(self._subtotals[node] for node in nodes), strict=True)
         finish = jax.vmap(functools.partial(reductions.finish, nodes[0]))
         return finish(list(map(reductions.gather, columns)), inputs)

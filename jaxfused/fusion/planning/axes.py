@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator, Set
 from jaxfused.fusion.planning import views
 from jaxfused.fusion.planning.graph import (
     REDUCTIONS,
+    UNFUSIBLE,
     Graph,
     Kind,
     Node,
@@ -23,9 +24,10 @@ from jaxfused.fusion.planning.graph import (
 from jaxfused.fusion.planning.views import Pattern
 from jaxfused.pallas.multi_tensor import ops
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+_MOST_AVERAGES = 2**14  # A larger state that no broadcast reads is a leaf.
 _NOT_TILED = "kernels cannot tile these axes well, as with very short rows or a large broadcast"
-_ACTIVATIONS = "it works on the operands or results of matrix products"
+_ACTIVATIONS = "it works on activations, next to a matrix product or a loop"
+_OF_A_LEAF = "its operand or its result is itself a leaf, such as a mean gradient"
 ONLY_A_COPY = "a kernel would only copy its operand"
 _SPLIT = "on a mesh, a leaf's arrays need one shape, and its statistics whole axes of that"
 
@@ -86,10 +88,31 @@ def _of_members(graph: Graph) -> list[Value]:
     return [
         value
         for node in graph.nodes
-        if (members := node.call.members if node.call else graph.members) > 1
+        if node.members > 1
         for value in node.arrays
-        if value.size == members and value not in graph.uniform
+        if value.size == node.members and value not in graph.uniform
     ]
+
+
+def _updated(graph: Graph, along_axes: list[Node], tied: UnionFind) -> set[Hashable]:
+    """The sets of tied values that are leaves, although they are reduced from larger arrays.
+
+    An inner optimizer works on them and does not take them for statistics. Or they are large, come
+    in as arguments, and go back into no leaf.
+    """
+    within = {
+        (tied.find(_statistic_of(node)), call)
+        for node in along_axes
+        for call in (node.call.nesting if node.call else ())
+    }
+    found = {
+        tied.find(node)
+        for node in graph.nodes
+        if node.call and (tied.find(node), node.call) not in within
+        if any(v.size > 1 and node.members % v.size for v in node.outputs)
+    }
+    spread = {tied.find(node.inputs[0]) for node in along_axes if node.kind is Kind.MAP}
+    return found | {tied.find(v) for v in graph.inputs if v.size > _MOST_AVERAGES} - spread
 
 
 def mark_statistics(graph: Graph) -> None:
@@ -107,14 +130,11 @@ def mark_statistics(graph: Graph) -> None:
         if is_elementwise or is_reshape(node):
             for value in own(node.arrays):
                 tied.union(node, value)
-    # What an inner optimizer updates is a leaf, even if it is a mean over examples.
-    with_axes = {node.call for node in along_axes}
-    calls = {x for n in graph.nodes if (x := n.call) and x.members == 1 and x not in with_axes}
-    updated = {tied.find(node) for node in graph.nodes if node.call in calls}
     small = set(map(tied.find, of_members))
+    updated = _updated(graph, along_axes, tied) - small
     for node in along_axes:
         if (statistic := _statistic_of(node)) in graph.uniform or tied.find(statistic) in updated:
-            node.kind = Kind.XLA
+            node.kind, graph.refused[node] = Kind.XLA, _OF_A_LEAF
         else:
             small.add(tied.find(statistic))
     for node in graph.nodes:
@@ -211,13 +231,13 @@ def misfits(graph: Graph, *, on_mesh: bool) -> dict[Node, str]:
     ):
         return {}
     in_memory = {*graph.outputs, *(v for n in graph.nodes if n.on_xla for v in n.inputs)}
-    of_products = {v for n in graph.nodes if n.name in _PRODUCTS for v in n.arrays}
-    arguments, found = set(graph.inputs), dict[Node, str]()
+    of_model = {v for n in graph.nodes if n.name in UNFUSIBLE - {"opaque"} for v in n.arrays}
+    results, found = set(graph.outputs), dict[Node, str]()
     for leaf in _leaves(graph):
         own = (x for x in leaf.reshapes if x.outputs[0] not in graph.uniform)
         if copies := [x for x in own if _only_copies(x, in_memory)]:
             found |= dict.fromkeys(copies, ONLY_A_COPY)
-        elif leaf.arrays & of_products and not leaf.arrays & arguments:
+        elif leaf.arrays & of_model and not leaf.arrays & results:
             found |= dict.fromkeys([*leaf.patterns, *leaf.reshapes], _ACTIVATIONS)
         elif on_mesh and not _has_whole_axes(leaf, in_memory):
             found |= dict.fromkeys(leaf.reshapes or leaf.patterns, _SPLIT)

@@ -7,19 +7,16 @@ in the middle would force its operands and results into memory.
 from collections.abc import Set
 
 from jaxfused.fusion.planning.axes import ONLY_A_COPY
-from jaxfused.fusion.planning.graph import Graph, Kind, Node, UnionFind, Value
-
-# XLA fuses nothing with these, so it too has their operands and results in memory.
-_UNFUSIBLE = {"dot_general", "conv_general_dilated", "sort", "while", "scan", "opaque"}
+from jaxfused.fusion.planning.graph import UNFUSIBLE, Graph, Kind, Node, UnionFind, Value
 
 
 def _unfusible_nodes(graph: Graph) -> set[Node]:
-    """`_UNFUSIBLE`, reshapes of buffers, collectives, and reshardings at the function's ends."""
+    """`UNFUSIBLE`, reshapes of buffers, collectives, and reshardings at the function's ends."""
     ends = {*graph.inputs, *graph.outputs}
     return {
         node
         for node in graph.nodes
-        if node.name in _UNFUSIBLE
+        if node.name in UNFUSIBLE
         or graph.refused.get(node) == ONLY_A_COPY
         or (node.eqn.effects and node.name != "cond")
         or (node.name in ("reshard", "sharding_constraint") and not ends.isdisjoint(node.arrays))

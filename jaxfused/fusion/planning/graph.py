@@ -28,6 +28,8 @@ REDUCTIONS = {
     "reduce_and": "and",
     "reduce_or": "or",
 }
+# XLA fuses nothing with these, so it too has their operands and results in memory.
+UNFUSIBLE = {"dot_general", "conv_general_dilated", "sort", "while", "scan", "opaque"}
 
 
 class Kind(enum.Enum):
@@ -67,7 +69,11 @@ class Value:
 class Call:
     """An optimizer's fused `update` that was inlined."""
 
-    members: int  # Of the `vmap`s around it.
+    outer: "Call | None"
+
+    @property
+    def nesting(self) -> list["Call"]:
+        return [self, *(self.outer.nesting if self.outer else ())]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -76,6 +82,7 @@ class Node:
     inputs: list[Value]
     outputs: list[Value]
     call: Call | None = None  # The innermost that it comes from.
+    members: int = 1  # Of the `vmap`s around it, as far as they are known.
     kind: Kind = Kind.XLA
     name: str = dataclasses.field(init=False)
     op: Operation | None = dataclasses.field(init=False)  # If it is elementwise.
@@ -99,7 +106,6 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
-    members: int = 1  # Of the `vmap`s around the function.
     # Arrays that are computed from scalars alone, such as `zeros_like`. They belong to no leaf.
     uniform: set[Value] = dataclasses.field(default_factory=set)
     # The nodes that a kernel could do by their types, but should not, with the reason.
@@ -162,10 +168,11 @@ Rewrite = Callable[["Builder", Any, list[Value]], list[Value] | None]
 class Builder:
     """Adds equations as nodes. One that is there already gives its old results."""
 
-    def __init__(self, rewrites: Mapping[str, Rewrite]) -> None:
+    def __init__(self, rewrites: Mapping[str, Rewrite], members: int = 1) -> None:
         self.nodes: list[Node] = []
         self.rewrites = rewrites
         self._call: Call | None = None
+        self._members = members
         self._traced: dict[Hashable, Any] = {}
         self._known: dict[Hashable, list[Value]] = {}
         self._scalars: dict[Hashable, Value] = {}
@@ -194,10 +201,13 @@ class Builder:
 
     def add(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         if (called := callee(eqn)) is not None:
-            outer = self._call
-            if eqn.primitive.name == "jaxfused" and eqn.params["route"].elements:
-                self._call = Call(eqn.params["route"].members)
-            inlined, self._call = self.inline(called, inputs), outer
+            outer = self._call, self._members
+            if eqn.primitive.name == "jaxfused":
+                route = eqn.params["route"]
+                self._call = Call(self._call) if route.elements else self._call
+                self._members = max(self._members, route.members)
+            inlined = self.inline(called, inputs)
+            self._call, self._members = outer
             return inlined
         rewrite = self.rewrites.get(eqn.primitive.name)
         results = rewrite(self, eqn, inputs) if rewrite else None
@@ -207,7 +217,9 @@ class Builder:
         """The result of a function that is written in `jnp`."""
         avals = tuple(v.aval for v in args)
         if (fn, avals) not in self._traced:
-            self._traced[fn, avals] = jax.make_jaxpr(fn)(*map(types.bare, avals))
+            with jax.sharding.use_abstract_mesh(mesh := types.mesh_of(avals)):
+                placed = (types.on_mesh(types.bare(aval), mesh) for aval in avals)
+                self._traced[fn, avals] = jax.make_jaxpr(fn)(*placed)
         (result,) = self.inline(self._traced[fn, avals], args)
         return result
 
@@ -220,7 +232,7 @@ class Builder:
         except TypeError:  # A parameter is unhashable.
             outputs = []
         if not outputs:
-            node = Node(eqn, inputs, outputs, self._call)
+            node = Node(eqn, inputs, outputs, self._call, self._members)
             outputs.extend(Value(v.aval, node) for v in eqn.outvars)
             self.nodes.append(node)
         return outputs
@@ -236,9 +248,9 @@ def live(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     return kept[::-1]
 
 
-def build(jaxpr: Jaxpr, rewrites: Mapping[str, Rewrite]) -> Graph:
+def build(jaxpr: Jaxpr, rewrites: Mapping[str, Rewrite], members: int = 1) -> Graph:
     """The graph of a pure closed jaxpr, with rewrites by the primitive's name."""
-    builder = Builder(rewrites)
+    builder = Builder(rewrites, members)
     inputs = [Value(aval) for aval in jaxpr.in_avals]
     outputs = builder.inline(jaxpr, inputs)
     return Graph(inputs, live(builder.nodes, outputs), outputs)

@@ -191,7 +191,7 @@ def make(
     members: int = 1,
 ) -> Plan:
     """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`."""
-    graph = dataclasses.replace(build(jaxpr, REWRITES), members=members)
+    graph = build(jaxpr, REWRITES, members)
     classify.classify(graph, always_launch=always_launch, on_mesh=placement is not None)
     if placement is not None:
         shards.assign(graph, placement)

@@ -25,8 +25,9 @@ Shape = tuple[int, ...]
 Pattern = tuple[tuple[int, int], ...]
 
 _LONGEST = 2**31 - 1  # A kernel counts rows, and the elements that a warp spans, in int32.
-# Up to this many segments, or from this length on, a segment is best taken as one run.
-_FEW_SEGMENTS = _LONG_RUN = 4096
+# Each number of segments takes a launch of its own. So a segment is one run only if there are as
+# few as a model has layers, if it is this long, or if it is a member of a `vmap`.
+_FEW_SEGMENTS, _LONG_RUN = 32, 2**16
 # Idle threads and statistics may cost a share of the leaf, or what a launch of XLA's would.
 _MOST_SLOTS, _FREE_SLOTS = 4, 2**22
 _MOST_ENTRIES, _FREE_ENTRIES = 1 / 8, 2**14
@@ -115,12 +116,12 @@ class View:
             and self._entries <= _MOST_ENTRIES * size + _FREE_ENTRIES
         )
 
-    @property
-    def rank(self) -> tuple[bool, bool, int, int]:
-        """The least is best. Leaves with equally many segments in runs can share a launch."""
-        suits_runs = self.segments <= _FEW_SEGMENTS or self.extent.columns >= _LONG_RUN
-        is_awkward = self.in_strips or not suits_runs
-        return not self.tiles_well, is_awkward, self._entries, self._slots
+    def rank(self, members: int) -> tuple[bool, int, int, int]:
+        """The least is best."""
+        is_usual = self.segments <= _FEW_SEGMENTS or members % self.segments == 0
+        suits_runs = is_usual or self.extent.columns >= _LONG_RUN
+        preference = 1 if self.in_strips else 0 if suits_runs else 2
+        return not self.tiles_well, preference, self._entries, self._slots
 
     def is_possible(self, group: int) -> bool:
         rows, columns, interleaved = self.extent
@@ -140,7 +141,9 @@ Splits = tuple[tuple[tuple[Hashable, ...], int], ...]  # For each axis: mesh axe
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(shape: Shape, patterns: Set[Pattern], group: int, splits: Splits = ()) -> View | None:
+def choose(
+    shape: Shape, patterns: Set[Pattern], group: int, members: int = 1, splits: Splits = ()
+) -> View | None:
     """The best view for statistics with these patterns, which must be sets of the shape's axes."""
     splits, views = splits or (((), 1),) * len(shape), []
     local = [n // ways for n, (_, ways) in zip(shape, splits, strict=True)]
@@ -161,4 +164,4 @@ def choose(shape: Shape, patterns: Set[Pattern], group: int, splits: Splits = ()
         view = View(shape, segments, extent, layouts)
         if len(layouts) == len(patterns) and view.is_possible(group):
             views.append(view)
-    return min(views, key=lambda view: view.rank, default=None)
+    return min(views, key=lambda view: view.rank(members), default=None)

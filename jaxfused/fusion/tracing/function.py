@@ -118,7 +118,7 @@ def fuse_fn(
     *, implementation: Implementation = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementation = None) -> Any:
-    """Runs a function's elementwise work and whole-leaf reductions as multi-leaf kernels.
+    """Runs a function's elementwise work, broadcasts and reductions as multi-leaf kernels.
 
     Anything else in it stays ordinary JAX. The function takes and returns pytrees, whose leaves
     are static unless they are arrays. As under `jit`, it works on a copy of its arguments, so

@@ -304,6 +304,12 @@ def store_scalar(address: Address, index: jax.Array, value: jax.Array) -> None:
     write(address, index, value)
 
 
+def _exchanged(value: ir.Value, distance: int) -> ir.Value:
+    """The value of the thread whose number differs in that bit. Mosaic GPU shuffles no float64."""
+    bits = arith.bitcast(ir.IntegerType.get_signless(utils.bitwidth(value.type)), value)
+    return arith.bitcast(value.type, utils.shfl_bfly(bits, distance))
+
+
 def fold_neighbours(x: jax.Array, fold: str, count: int, tiling: Tiling) -> jax.Array:
     """Gives each element the fold of its group of `count`, which neighbouring threads hold."""
     dtype = x.dtype
@@ -314,7 +320,7 @@ def fold_neighbours(x: jax.Array, fold: str, count: int, tiling: Tiling) -> jax.
         def of_vector(register: ir.Value) -> ir.Value:
             total = functools.reduce(pair, _elements(register))
             for level in range((count // tiling.vector).bit_length() - 1):
-                total = pair(total, utils.shfl_bfly(total, 2**level))
+                total = pair(total, _exchanged(total, 2**level))
             return vector.broadcast(register.type, total)
 
         return _tile(list(map(of_vector, tile.registers.flat)), dtype, tiling)

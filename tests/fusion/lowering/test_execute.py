@@ -146,12 +146,13 @@ def test_accumulation_outside_jit_takes_the_kernels(kernels):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-def test_xla_keeps_a_leaf_with_work_along_an_axis_and_no_other(kernels):
-    params, gradients = ref.problem([(20, 30), (50,)])
-    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.centralize(), optax.adam(0.1))
+def test_xla_keeps_a_leaf_with_a_transpose_and_no_other(kernels):
+    params, gradients = ref.problem([(25, 25), (50,)])
+    turn = optax.stateless_with_tree_map(lambda g, _: g + g.T)
+    tx = optax.chain(optax.clip_by_global_norm(1.0), turn, optax.adam(0.1))
     got = kernels.train(jaxfused.fuse(tx), params, gradients, launches=2)
     ref.assert_close(got, ref.with_optax(tx, params, gradients))
-    assert [launch.elements for launch in kernels.launches] == [650, 50]
+    assert [launch.elements for launch in kernels.launches] == [675, 50]
     assert "would add a pass over memory" in kernels.not_fused[-1]
 
 
@@ -159,9 +160,9 @@ def test_xla_keeps_a_leaf_with_work_along_an_axis_and_no_other(kernels):
     "fn",
     [
         lambda x, y: jnp.tanh(x * 2).T + y,
-        lambda x, y: (x * y - jnp.mean(x * y, 0), x + 1),
+        lambda x, y: (x * y - jnp.flip(x * y, 0), x + 1),
         lambda x, y: x + y * jax.random.normal(jax.random.key(0), x.shape),
-        lambda x, y: jnp.sum(x * y[0]),
+        lambda x, y: jnp.sum(x * y.T),
     ],
 )
 @pytest.mark.usefixtures("standard_promotion")

@@ -34,15 +34,44 @@ def test_constants_do_not_tie_a_leaf_to_a_statistic_of_its_shape():
     assert [v.is_array for v in classified(fn, X, array(300)).outputs] == [False, True]
 
 
-def test_what_an_inner_optimizer_updates_is_a_leaf_although_it_is_a_mean():
+@pytest.mark.parametrize("lead", [(), (3,)], ids=["plain", "vmap"])
+def test_what_an_inner_optimizer_updates_is_a_leaf_although_it_is_a_mean(lead):
     tx = jaxfused.adam(0.1)
 
     def step(params, state, per_example):
         return jaxfused.step(tx, per_example.mean(0), state, params)
 
-    params = array(200)
-    (launch,) = plan_of(step, params, jax.eval_shape(tx.init, params), X).launches
-    assert (launch.sizes, len(launch.stores)) == ([200], 3)
+    params, around = array(*lead, 200), jax.vmap if lead else lambda f: f
+    state = jax.eval_shape(around(tx.init), params)
+    (launch,) = plan_of(around(step), params, state, array(*lead, 300, 200)).launches
+    assert (launch.sizes, len(launch.stores)) == ([params.size], 3)
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.vmap], ids=["plain", "vmap"])
+def test_a_parameter_that_the_model_broadcasts_keeps_its_kernels(around):
+    tx = jaxfused.fuse(optax.sgd(0.1))
+
+    def step(params, x):
+        grads = jax.grad(lambda p: jnp.sum(((x + p[0][None]) @ p[1] + p[2][None, None]) ** 2))(
+            params
+        )
+        return optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0])
+
+    lead = () if around is not jax.vmap else (2,)
+    params = [array(*lead, *shape) for shape in [(30, 20), (20, 40), (40,)]]
+    made = plan_of(around(step), params, array(*lead, 64, 30, 20))
+    stored = {v for launch in made.launches for column in launch.stores for v in column}
+    assert stored.issuperset(made.graph.outputs)
+
+
+def test_a_large_state_that_follows_a_mean_is_no_statistic():
+    ((name, why),) = refused(lambda m, g: m + g.mean(0), array(200, 200), array(32, 200, 200))
+    assert name == "reduce_sum" and "itself a leaf" in why
+
+
+def test_matrices_of_any_heights_share_a_launch_for_their_rows():
+    leaves = [array(64 + i, 256) for i in range(16)]
+    assert len(plan_of(lambda xs: [x.sum(1) for x in xs], leaves).launches) == 1
 
 
 def refused(fn, *args, **options):
@@ -56,7 +85,7 @@ def refused(fn, *args, **options):
         (lambda x: x.sum(1), array(10**6, 3), {}, "reduce_sum", "cannot tile"),
         (lambda x: x.ravel(), X, {}, "reshape", "only copy"),
         (lambda x: (y := x + 1, y.ravel()), X, {}, "reshape", "only copy"),
-        (lambda x: (x @ x.T).sum(1), X, {}, "reduce_sum", "matrix products"),
+        (lambda x: (x @ x.T).sum(1), X, {}, "reduce_sum", "activations"),
         (lambda x: (x + 1).ravel(), X, {"on_mesh": True}, "reshape", "on a mesh"),
         (lambda x: x.reshape(100, -1).sum(1), X, {"on_mesh": True}, "reshape", "on a mesh"),
     ],

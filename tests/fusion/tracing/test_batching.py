@@ -218,6 +218,17 @@ def test_members_on_a_mesh_share_nothing_but_their_own_shards(emulated, kind, sp
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_statistics_of_each_leaf_follow_sharded_members(emulated, kind):
+    tx, mesh = optax.chain(optax.adafactor(0.1), optax.lamb(0.1)), meshes.grid(kind)
+    params, grads = problem([4], [(128, 130), (128, 130), (12,), (14,)])
+    args = params, jax.vmap(tx.init)(params), grads
+    expected = one_by_one(optax_step(tx), *args)
+    with jax.set_mesh(mesh):
+        step = jax.vmap(optax_step(jaxfused.fuse(tx)))
+        ref.assert_close(emulated.run(step, *jax.device_put(args, P("data"))), expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_members_noise_does_not_depend_on_the_mesh(emulated, kind):
     tx, mesh = formats.rounded_int8(optax.sgd(0.5, 0.5)), meshes.grid(kind)
     params, grads = problem([8], [(64, 128)], "bfloat16")

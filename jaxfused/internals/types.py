@@ -26,7 +26,7 @@ mlir.register_lowering(_retype_p, lambda ctx, x, *, aval: [x], cacheable=False)
 def _retype_stack(operands: Sequence[Operand], dims: Sequence[int], *, aval: Aval) -> Any:
     assert tuple(dims) == (0,), "a plan maps only the first axis of its stacks"
     sharding = aval.sharding.update(spec=PartitionSpec(None, *aval.sharding.spec))
-    return _retype(*operands, aval.update(shape=operands[0].shape, sharding=sharding)), 0
+    return _retype(operands[0], aval.update(shape=operands[0].shape, sharding=sharding)), 0
 
 
 batching.primitive_batchers[_retype_p] = _retype_stack

@@ -182,9 +182,14 @@ KINDS = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=
 
 
 def groups_of_all_reduces(fn, *args):
-    """For each all-reduce, how many devices it joins."""
-    text = jax.jit(fn).lower(*args).as_text()
-    return sorted(map(int, re.findall(r"all_reduce.*replica_groups.*?tensor<\d+x(\d+)xi64>", text)))
+    """For each all-reduce, how many devices it joins. Newer JAX lists axes in place of devices."""
+    text, sizes = jax.jit(fn).lower(*args).as_text(), {"data": 4, "model": 2}
+
+    def devices(line):
+        listed = re.findall(r"tensor<\d+x(\d+)xi64>", line)
+        return math.prod([*map(int, listed), *map(sizes.get, re.findall(r'name = "(\w+)"', line))])
+
+    return sorted(devices(line) for line in text.splitlines() if "stablehlo.all_reduce" in line)
 
 
 @KINDS

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._types import Operand
+from jaxfused._types import Aval, Operand
 from jaxfused.fusion.lowering import reductions, tables
 from jaxfused.fusion.lowering.launch import run as run_launch
 from jaxfused.fusion.planning.axes import is_reshape
@@ -90,11 +90,11 @@ class _Run:
         return self._squeeze(x if isinstance(x, jax.Array) else jnp.asarray(x, value.dtype))
 
     def _squeezed_work(self, node: Node, *operands: jax.Array) -> jax.Array:
-        result, inputs = node.eqn.outvars[0].aval, []
-        for x, var in zip(operands, node.eqn.invars, strict=True):
+        result, inputs = node.outputs[0].aval, []
+        for x, aval in zip(operands, list[Aval](v.aval for v in node.eqn.invars), strict=True):
             # A constant that was traced without a mesh has one in a stack, and must then agree.
-            like = result if var.aval.shape == result.shape else var.aval
-            inputs.append(types.placed_as(tables.unsqueezed(x, var.aval.shape), types.bare(like)))
+            like = result if aval.shape == result.shape else aval
+            inputs.append(types.placed_as(tables.unsqueezed(x, aval.shape), types.bare(like)))
         return self._squeeze(jaxprs.bind(node.eqn, inputs)[0])
 
     def _work(self, value: Value) -> object:

@@ -27,7 +27,7 @@ from jaxfused.pallas.multi_tensor import ops
 _MOST_AVERAGES = 2**14  # A larger state that no broadcast reads is a leaf.
 _NOT_TILED = "kernels cannot tile these axes well, as with very short rows or a large broadcast"
 _ACTIVATIONS = "it works on activations, next to a matrix product or a loop"
-_OF_A_LEAF = "its operand or its result is itself a leaf, such as a mean gradient"
+_OF_A_LEAF = "its operand or its result is itself a leaf, as a bias or a mean gradient is"
 ONLY_A_COPY = "a kernel would only copy its operand"
 _SPLIT = "on a mesh, a leaf's arrays need one shape, and its statistics whole axes of that"
 

@@ -285,8 +285,8 @@ def store(
         for indices, values, *flags in zip(*(x.registers.flat for x in tiles), strict=True):
             items = [values] if access is Access.VECTOR else _elements(values)
             for i, item in enumerate(items if access is Access.EACH else items[:1]):
-                pointer = _pointer(address, _elements(indices)[i], tiles[1].mlir_dtype)
                 with utils.when(_elements(flags[0])[i]) if flags else contextlib.nullcontext():
+                    pointer = _pointer(address, _elements(indices)[i], tiles[1].mlir_dtype)
                     llvm.store(item, pointer, alignment=alignment)
 
     write(address, *tiles)

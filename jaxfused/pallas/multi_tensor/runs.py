@@ -14,6 +14,7 @@ bytes to each array, and a warp's accesses are contiguous. A ragged tile goes el
 so no leaf is padded or copied. `tiling.choose` sets these sizes for each program.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -56,22 +57,23 @@ def run(block: tile.Block, number: jax.Array) -> None:
     folds = [ops.FOLDS[reduction.fold] for reduction in program.reductions]
 
     def run_tile(step: jax.Array, totals: list[jax.Array], ragged: bool) -> list[jax.Array]:
-        first = step * tiling.tile + memory.thread() * tiling.vector
-        index = memory.indices(first, (THREADS * tiling.vector, 1), tiling)
+        own = dataclasses.replace(tiling, tile=tiling.ragged or tiling.tile) if ragged else tiling
+        first = step * own.tile + memory.thread() * own.vector
+        index = memory.indices(first, (THREADS * own.vector, 1), own)
         if ragged:
-            where = lax.min(index, count - 1), index < count, Access.EACH
+            where = index, lax.min(index, count - 1), index < count, Access.EACH
             window = tile.Window(addresses, start, *where)
         else:
-            window = tile.Window(addresses, start, index, None, Access.VECTOR)
-        terms = tile.run(block, window, scalars)
+            window = tile.Window(addresses, start, index, index, None, Access.VECTOR)
+        terms = tile.run(dataclasses.replace(block, tiling=own), window, scalars)
         return [f.pair(total, term) for f, total, term in zip(folds, totals, terms, strict=True)]
 
     pairs = zip(addresses, block.items, strict=True)
     in_vectors = (low for (low, _), (_, span) in pairs if span == 1)
     address_bits = functools.reduce(operator.or_, in_vectors, jnp.int32(0))
-    whole, tiles = count_tiles(count, address_bits, tiling)
+    whole, others = count_tiles(count, address_bits, tiling)
     totals = block.identities()
     totals = lax.fori_loop(jnp.int32(0), whole, functools.partial(run_tile, ragged=False), totals)
-    totals = lax.fori_loop(whole, tiles, functools.partial(run_tile, ragged=True), totals)
+    totals = lax.fori_loop(*others, functools.partial(run_tile, ragged=True), totals)
     for reduction, total in enumerate(totals):
         tile.store_total(block, reduction, number, total)

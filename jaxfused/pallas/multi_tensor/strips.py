@@ -63,7 +63,7 @@ def run(block: tile.Block, number: jax.Array) -> None:
     top, step_rows = band * tiling.height, tiling.height // tiling.tiles
     height = jnp.minimum(rows - top, tiling.height)  # A leaf's last block may have idle warps.
     outer, inner = lax.div(block.segment, interleaved), lax.rem(block.segment, interleaved)
-    line = (outer * rows + top) * interleaved + inner
+    line, pitch = (outer * rows + top) * interleaved + inner, columns * interleaved
     addresses = memory.advance(addresses, line, columns, block.items)
     indices = functools.partial(memory.indices, tiling=tiling)
 
@@ -74,7 +74,7 @@ def run(block: tile.Block, number: jax.Array) -> None:
             last = indices(columns - tiling.vector, (0, 1))
         else:
             column = indices(strip * STRIP + lane, (0, LANES))
-        in_columns, column = column <= last, lax.min(column, last)
+        in_columns, near_column = column <= last, lax.min(column, last)
 
         def operands(per: Per, index: jax.Array, access: Access) -> dict[int, jax.Array]:
             return {
@@ -85,16 +85,15 @@ def run(block: tile.Block, number: jax.Array) -> None:
                 if x.per is per and isinstance(at := block.scalars[i], tuple)
             }
 
-        scalars: Any = {**block.scalars, **operands(Per.COLUMN, column, Access.EACH)}
+        scalars: Any = {**block.scalars, **operands(Per.COLUMN, near_column, Access.EACH)}
 
         def run_tile(step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
             row = indices(step * step_rows, (1, 0))
-            in_rows, row = row < height, lax.min(row, height - 1)
-            where = row * (columns * interleaved) + column, in_rows & in_columns, access
-            here = scalars | operands(Per.ROW, top + row, Access.FIRST)
-            terms = tile.run(
-                block, tile.Window(addresses, line * columns, *where), [*here.values()]
-            )
+            in_rows, near_row = row < height, lax.min(row, height - 1)
+            offsets = row * pitch + column, near_row * pitch + near_column
+            window = tile.Window(addresses, line * columns, *offsets, in_rows & in_columns, access)
+            here = scalars | operands(Per.ROW, top + near_row, Access.FIRST)
+            terms = tile.run(block, window, list(here.values()))
             totals = list(totals)
             for i, (_, fold, per) in enumerate(program.reductions):
                 if per is Per.ROW:

@@ -46,7 +46,10 @@ class Window(NamedTuple):
 
     addresses: Sequence[Address]
     start: jax.Array  # The index in the leaf of the element at the addresses, modulo 2^32.
-    offsets: jax.Array  # From there. An element past the leaf's edge has that of one inside.
+    offsets: jax.Array  # From there.
+    # As `offsets`, but an element past the leaf's edge has that of one inside. With these for the
+    # stores too, the loads' addresses would stay in registers: 128 of those for AdamW, not 78.
+    readable: jax.Array
     inside: jax.Array | None  # None if all are.
     access: Access
 
@@ -54,12 +57,13 @@ class Window(NamedTuple):
 def _load(block: Block, window: Window, register: int) -> jax.Array:
     address, dtype = window.addresses[register], block.program.arrays[register]
     if (span := block.program.span(register)) == 1:
-        return memory.load(address, window.offsets, dtype, window.access, block.tiling)
-    return memory.load(address, _group_index(window, span), dtype, Access.FIRST, block.tiling)
+        return memory.load(address, window.readable, dtype, window.access, block.tiling)
+    index = _group_index(window.readable, span)
+    return memory.load(address, index, dtype, Access.FIRST, block.tiling)
 
 
-def _group_index(window: Window, group: int) -> jax.Array:
-    return lax.shift_right_logical(window.offsets, jnp.int32(group.bit_length() - 1))
+def _group_index(index: jax.Array, group: int) -> jax.Array:
+    return lax.shift_right_logical(index, jnp.int32(group.bit_length() - 1))
 
 
 def _store(block: Block, window: Window, buffer: int, value: jax.Array) -> None:
@@ -68,7 +72,7 @@ def _store(block: Block, window: Window, buffer: int, value: jax.Array) -> None:
     index, wanted, access = window.offsets, window.inside, window.access
     if span > 1:
         is_first = index & jnp.int32(span - 1) == 0
-        index, access = _group_index(window, span), Access.FIRST
+        index, access = _group_index(index, span), Access.FIRST
         wanted = is_first if wanted is None else is_first & wanted
     memory.store(address, index, value, wanted, access, block.tiling)
 

@@ -31,6 +31,7 @@ class Tiling:
     tile: int
     tiles: int
     ahead: int = 0  # Each block has the L2 cache fetch the operands of the one this far on.
+    ragged: int | None = None  # A shorter tile for the end of a run, in a program without sums.
 
     @property
     def block(self) -> int:
@@ -51,7 +52,8 @@ def choose(program: Program, grid: Grid) -> Tiling:
 
     On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
     tiles were mostly slower. Work on 8-bit codes takes so many instructions and registers that too
-    few loads are under way at once. Fetching ahead gains 7% there, and a longer tile 4%.
+    few loads are under way at once. Fetching ahead gains 7% there, and a longer tile 4%. A ragged
+    tile of that length would set the kernel's registers, and so how many blocks run at once.
     """
     if grid.in_strips:
         return IN_STRIPS[bool(program.reductions)]
@@ -60,7 +62,7 @@ def choose(program: Program, grid: Grid) -> Tiling:
     if program.reductions:
         return Tiling(8, tile=1024, tiles=16) if narrow else Tiling(4, tile=1024, tiles=8)
     if narrow and 1 in sizes:
-        return Tiling(8, tile=2048, tiles=1, ahead=256)
+        return Tiling(8, tile=2048, tiles=1, ahead=256, ragged=1024)
     return Tiling(8, tile=1024, tiles=2) if narrow else Tiling(4, tile=1024, tiles=1)
 
 
@@ -118,11 +120,13 @@ def last_count(size: int, tiling: Tiling) -> int:
 
 def count_tiles(
     count: jax.Array, address_bits: jax.Array, tiling: Tiling
-) -> tuple[jax.Array, jax.Array]:
-    """Of a block of `count` elements: the tiles that can use vector accesses, and all its tiles.
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Of a block of `count` elements: the tiles that can use vector accesses, and the other ones.
 
+    The others have `tiling.ragged` elements, and are given by the first and the one after the last.
     `address_bits` is the bitwise or of the addresses that the block uses.
     """
     tile, zero = jnp.int32(tiling.tile), jnp.int32(0)
     aligned = address_bits & jnp.int32(ALIGNMENT_BYTES - 1) == zero
-    return lax.select(aligned, lax.div(count, tile), zero), lax.div(count + (tile - 1), tile)
+    whole, short = lax.select(aligned, lax.div(count, tile), zero), tiling.ragged or tiling.tile
+    return whole, (whole * (tiling.tile // short), lax.div(count + (short - 1), jnp.int32(short)))

@@ -6,7 +6,11 @@ from jaxfused.pallas.multi_tensor import tiling
 from jaxfused.pallas.multi_tensor.program import Extent, Grid
 
 TILINGS = st.builds(
-    tiling.Tiling, st.sampled_from([4, 8]), st.sampled_from([1024, 2048]), st.integers(1, 8)
+    tiling.Tiling,
+    st.sampled_from([4, 8]),
+    st.sampled_from([1024, 2048]),
+    st.integers(1, 8),
+    ragged=st.sampled_from([None, 1024]),
 )
 
 
@@ -28,7 +32,8 @@ def test_blocks_cover_each_leaf_exactly(sizes, shape):
 @hypothesis.given(st.data(), TILINGS, st.sampled_from([0, 256, -16, 2, 4, 8, -4]))
 def test_only_whole_aligned_tiles_use_vector_accesses(data, shape, address):
     count = data.draw(st.integers(1, shape.block) | st.just(shape.block))
-    whole, tiles = tiling.count_tiles(jnp.int32(count), jnp.int32(address), shape)
+    whole, others = tiling.count_tiles(jnp.int32(count), jnp.int32(address), shape)
     starts = range(0, count, shape.tile)
-    assert tiles == len(starts)
+    short = shape.ragged or shape.tile
+    assert [short * i for i in range(*others)] == list(range(whole * shape.tile, count, short))
     assert whole == sum(start + shape.tile <= count and address % 16 == 0 for start in starts)

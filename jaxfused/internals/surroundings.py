@@ -58,8 +58,9 @@ def _read(ctx: mlir.LoweringRuleContext) -> Surroundings:
     arguments, results = len(levels[0].jaxpr.invars), len(levels[0].jaxpr.outvars)
     main: Any = ir.SymbolTable(ctx.module_context.module.operation)["main"]
     marks = _last(list(main.arg_attrs) if "arg_attrs" in main.attributes else [], arguments)
+    tokens = len(main.type.results) - results  # Only once, since it lists every result's type.
     aliases = {
-        mark["tf.aliasing_output"].value - (len(main.type.results) - results): i
+        mark["tf.aliasing_output"].value - tokens: i
         for i, mark in enumerate(marks)
         if "tf.aliasing_output" in mark
     }

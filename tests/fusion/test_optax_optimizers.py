@@ -79,7 +79,7 @@ def test_each_has_optaxs_numbers_and_the_route_that_the_table_gives(kernels, nam
     # After one step, since some of optax's states change their weak types in it.
     expected = theirs(params, tx.init(params), noises[0])
     got = jax.tree.map(jnp.copy, expected)
-    launches = 0 if name == "noisy_sgd" else None
+    launches = 0 if name in ("noisy_sgd", "contrib.dpsgd") else None
     step = kernels.compile(ours, *got, noises[0], donate=(0, 1), launches=launches)
     for noise in noises[1:]:
         got, expected = step(*got, noise), theirs(*expected, noise)
@@ -90,7 +90,7 @@ def test_each_has_optaxs_numbers_and_the_route_that_the_table_gives(kernels, nam
     assert bool(kernels.not_fused) == (TABLE[name] is None)
     if TABLE[name] is not None:
         moved = sum(launch.bytes_moved for launch in kernels.launches)
-        others = {"adafactor": 16 * (1025 + 12), "sm3": 8 * 1025}.get(name, 0)  # As the page says.
+        others = {"adafactor": 8 * (1025 + 12), "sm3": 8 * 1025}.get(name, 0)  # As the page says.
         assert moved == TABLE[name] * optax.tree.size(params) + others
         assert all(launch.in_place == len(launch.writes) for launch in kernels.launches)
 

@@ -108,16 +108,24 @@ def _source(scalar: Value) -> tuple[Value, Pattern]:
     return scalar.node.inputs[0], axes.pattern_of(scalar.node, scalar)
 
 
-def _view(like: Value, size: int, patterns: Iterable[Pattern], group: int, members: int) -> View:
-    """Of a leaf of this size. On a mesh it has the axes of `like`, which is one of its buffers."""
+def _view(
+    like: Value,
+    sharding: NamedSharding | None,
+    size: int,
+    patterns: Iterable[Pattern],
+    group: int,
+    members: int,
+) -> View:
+    """Of a leaf of this size. On a mesh it has the axes of `like`, which is one of its buffers.
+
+    The sharding is the job's, since a buffer may be split less finely than what is made from it.
+    """
     patterns = frozenset([(), *patterns])
-    if like.sharding is None:
+    if sharding is None:
         view = views.choose(views.coarsest(size, patterns), patterns, group, members)
     else:
         shape = (*like.aval.shape[:-1], *(n * size // like.size for n in like.aval.shape[-1:]))
-        view = views.choose(
-            shape, patterns, group, members, shards.splits(like.sharding, len(shape))
-        )
+        view = views.choose(shape, patterns, group, members, shards.splits(sharding, len(shape)))
     assert view is not None, "`axes.misfits` leaves no leaf without a view"
     return view
 
@@ -133,7 +141,7 @@ def _number_registers(sinks: Sequence[Sink], stored: Container[Value]) -> Job:
     size, group = max(sizes), max(sizes) // min(sizes)
     patterns = [x for _, x in scalars.values()] + [x for _, _, x in totals]
     members = max((node.members for node in (*nodes, *(x for x, _, _ in totals))), default=1)
-    view, extra = _view([*arrays, sinks[0].value][0], size, patterns, group, members), 0
+    view, extra = _view([*arrays, sinks[0].value][0], sharding, size, patterns, group, members), 0
     if any(node.op is ops.POSITION for node in nodes):
         extra = shards.count_position_scalars(view.shape, sharding)
     known = len(arrays) + len(scalars)

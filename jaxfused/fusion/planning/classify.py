@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxfused._types import Aval
-from jaxfused.fusion.planning import axes, extra_passes, grouping
+from jaxfused.fusion.planning import axes, extra_passes, grouping, misfits
 from jaxfused.fusion.planning.graph import REDUCTIONS, Graph, Kind, Node, Value, live
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Operation
@@ -134,10 +134,10 @@ def classify(graph: Graph, *, always_launch: bool = True, on_mesh: bool = False)
         _settle(graph)
         if not always_launch and extra_passes.avoid(graph):
             _settle(graph)
-        misfits = dict.fromkeys(grouping.misfits(graph), _MISFIT_GROUPS)
-        if not (misfits := misfits or axes.misfits(graph, on_mesh=on_mesh)):
+        refused = dict.fromkeys(grouping.misfits(graph), _MISFIT_GROUPS)
+        if not (refused := refused or misfits.find(graph, on_mesh=on_mesh)):
             return
-        graph.refused |= misfits
+        graph.refused |= refused
         for value in (v for node in graph.nodes for v in node.inputs + node.outputs):
             value.is_array = value.size > 1
 

@@ -6,8 +6,8 @@ in the middle would force its operands and results into memory.
 
 from collections.abc import Set
 
-from jaxfused.fusion.planning.axes import ONLY_A_COPY
 from jaxfused.fusion.planning.graph import UNFUSIBLE, Graph, Kind, Node, UnionFind, Value
+from jaxfused.fusion.planning.misfits import ONLY_A_COPY
 
 
 def _unfusible_nodes(graph: Graph) -> set[Node]:

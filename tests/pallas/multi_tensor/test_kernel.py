@@ -120,7 +120,8 @@ def memcheck(request):
         pytest.skip("needs compute-sanitizer")
 
     def run(*args):
-        command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", sys.executable]
+        flags = "--tool=memcheck", "--report-api-errors=no", "--target-processes=application-only"
+        command = ["compute-sanitizer", *flags, sys.executable]
         # The other allocators hand out parts of larger blocks, in which memcheck sees no overrun.
         environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
         options = {"env": environment, "cwd": request.config.rootpath, "text": True}

@@ -17,7 +17,7 @@ from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion import checked, report
 from jaxfused.internals import jaxprs
 from jaxfused.pallas import devices, probe
-from jaxfused.transforms.matrix import muon
+from jaxfused.transforms.matrix import split
 
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
 _TEXT_COLUMNS = (3, 4)
@@ -95,7 +95,7 @@ class Explanation:
             listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
             notes.append(f"{name.capitalize()} takes {listed}.")
         if self.symmetric_products:
-            notes.append(f"A kernel does {self.symmetric_products} symmetric products.")
+            notes.append(f"A kernel does {self.symmetric_products} matrix products.")
         if self.launches and not self.runs_here:
             notes.append("This machine has no such GPU, so here the step runs on plain XLA.")
         return notes
@@ -213,6 +213,6 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         found.parameters or sum(launch.elements for launch in found.launches),
         tuple(found.not_fused),
         runs_here=bool(devices.gpus()) and probe.failure() is None,
-        groups=muon.groups_in(traced.args_info if is_tx else (args, kwargs)),
+        groups=split.groups_in(traced.args_info if is_tx else (args, kwargs)),
         symmetric_products=found.symmetric_products,
     )

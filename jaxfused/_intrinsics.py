@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfused._types import Equation, Leaf
 
-_NAMES = {f"jaxfused_{x}": x for x in ("group_max", "repeat", "position", "once", "opaque")}
+_NAMES = {f"jaxfused_{x}": x for x in ("group_max", "repeat", "position", "once")}
 
 
 def named(name: str, fn: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
@@ -33,11 +33,6 @@ def name_of(eqn: Equation) -> str:
     """The name of the intrinsic that an equation calls, or else of its primitive."""
     name = eqn.primitive.name
     return _NAMES.get(eqn.params["name"], name) if name == "jit" else name
-
-
-def opaque(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` as a call that the planner does not inline, so that it runs whole between launches."""
-    return named("opaque", fn)
 
 
 def _resharded(x: jax.Array, sharding: NamedSharding) -> jax.Array:

@@ -5,8 +5,10 @@ The rest of the package uses only the names below.
 
 # ruff: noqa: F401
 from jaxfused.fusion import report, watch
-from jaxfused.fusion.lowering import rule  # It registers the primitive's lowering.
-from jaxfused.fusion.lowering.symmetric import symmetric_product
+from jaxfused.fusion.lowering import matrices as _matrices
+from jaxfused.fusion.lowering import rule  # These two register the primitives' lowerings.
+from jaxfused.fusion.lowering.symmetric import split, split_product, symmetric_product
+from jaxfused.fusion.matrices.primitive import Products, Work, each_matrix
 from jaxfused.fusion.route import Implementation, check_implementation
 from jaxfused.fusion.tracing import batching  # It registers the primitive's rule for `vmap`.
 from jaxfused.fusion.tracing.function import fuse_fn, memoized

@@ -31,6 +31,11 @@ def is_hopper(devices: Sequence[Device] = ()) -> bool:
     return set(map(_capability, devices or gpus())) == {HOPPER}
 
 
+def has_tf32(devices: Sequence[Device]) -> bool:
+    """Whether these GPUs all round the operands of a float32 product to 11 bits by default."""
+    return all(_capability(device) >= AMPERE for device in devices)
+
+
 def _needs_newer_jax(card: str) -> str:
     return (
         f"JAX {jax.__version__} builds kernels only for Hopper cards and later, and {card}. "

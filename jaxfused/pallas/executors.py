@@ -16,7 +16,7 @@ def launch(
     return kernel.run(program, grid, scalars, arrays, **options)
 
 
-def product(form: Form, *operands: jax.Array) -> jax.Array:
+def product(form: Form, *operands: jax.Array) -> list[jax.Array]:
     from jaxfused.pallas.symmetric import kernel
 
     return kernel.run(form, *operands)

@@ -71,13 +71,17 @@ def try_product(run: symmetric.Executor, device: Device) -> str | None:
     side = 2 * symmetric.TILE
     x = np.random.default_rng(0).integers(-1, 2, (1, side, side)).astype(np.float32)
     turned, factors = x.swapaxes(1, 2), np.array([-1, 3, 2], np.float32)
-    expected = 3 * np.eye(side) + np.array([2 * (x + turned) - x @ turned, -turned @ x])
+    expected = [3 * np.eye(side) + y for y in (2 * (x + turned) - x @ turned, -turned @ x)]
+    expected.append(2**13 * x - x @ x)  # More bits than float16 has.
 
     def products(x: jax.Array, factors: jax.Array) -> list[jax.Array]:
         float16, bfloat16 = x.astype(jnp.float16), x.astype(jnp.bfloat16)
-        rows = run(symmetric.Form.ROWS, float16, float16, factors, float16 + float16.mT)
-        columns = run(symmetric.Form.COLUMNS, bfloat16, bfloat16, factors)
-        return [rows.astype(x.dtype), columns.astype(x.dtype)]
+        results = [
+            run(symmetric.Form.ROWS, float16, float16, factors, float16 + float16.mT),
+            run(symmetric.Form.COLUMNS, bfloat16, bfloat16, factors),
+            run(symmetric.Form.SPLIT, float16, float16, factors, *[2**11 * float16] * 2),
+        ]
+        return [jnp.stack(parts).astype(x.dtype).sum(0) for parts in results]
 
     return _verdict(products, (x, factors), device, functools.partial(np.array_equal, expected))
 

@@ -22,6 +22,7 @@ from jaxfused.internals import jaxprs, lowering
 from jaxfused.internals.surroundings import Surroundings
 from jaxfused.pallas.multi_tensor import ops
 
+_IDENTITIES = "optimization_barrier", "device_put", "jaxfused_retype"
 _Given = list[tuple[Any, Hint]]  # Variables, and what is known of them.
 
 
@@ -54,6 +55,8 @@ def _constraints(eqn: Equation) -> tuple[Sequence[Any], Sequence[Any]]:
             return eqn.params["devices"], eqn.params["devices"]
         case "jit":
             return eqn.params["in_shardings"], eqn.params["out_shardings"]
+        case "jaxfused_launch":
+            return (), [aval.sharding for aval in list[Any](v.aval for v in eqn.outvars)]
     return (), ()
 
 
@@ -70,7 +73,7 @@ class _Ties:
             self._hints += hints
             if ops.of(eqn):
                 self._join((v, eqn.outvars[0]) for v in eqn.invars)
-            elif name in ("optimization_barrier", "device_put") and not hints:
+            elif name in _IDENTITIES and not hints:
                 self._join(zip(eqn.invars, eqn.outvars, strict=True))
             for inner in jaxprs.bodies(eqn):
                 self.holds_fused |= name == "jaxfused" or found[inner].holds_fused

@@ -19,8 +19,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxfused._types import Aval, MlirValue
 from jaxfused.fusion import report
 from jaxfused.fusion.lowering import tables
-from jaxfused.fusion.planning import shards
-from jaxfused.fusion.planning.graph import Value
+from jaxfused.fusion.planning import matrices, shards
 from jaxfused.fusion.planning.plan import Launch
 from jaxfused.fusion.planning.views import Layout, Shape
 from jaxfused.internals import lowering, types
@@ -92,16 +91,6 @@ class _Call:
     aligned: Places
 
 
-def _is_aligned(value: Value) -> bool:
-    """Whether a kernel can read an array where it lies, even if XLA makes it a slice.
-
-    That is known only of our own batches: Muon's iteration returns equal parts of whole buffers.
-    """
-    if value.node is None or value.node.name != "opaque" or value.sharding is not None:
-        return False
-    return value.size * value.dtype.itemsize % tiling.BUFFER_ALIGNMENT_BYTES == 0
-
-
 def run(launch: Launch, scalars: Stacks, arrays: Columns, *, emulate: bool) -> Results:
     """See `program.Executor`. What is stored has the shapes of the launch's values."""
     operands, tree = jax.tree.flatten(([[x for x, _ in column] for column in scalars], arrays))
@@ -109,7 +98,7 @@ def run(launch: Launch, scalars: Stacks, arrays: Columns, *, emulate: bool) -> R
         (i, leaf)
         for i, column in enumerate(launch.arrays)
         for leaf, value in enumerate(column)
-        if _is_aligned(value)
+        if value.sharding is None and matrices.is_aligned(value)
     )
     call = _Call(
         launch.program,

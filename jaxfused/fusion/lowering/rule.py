@@ -11,7 +11,7 @@ from jaxfused._types import Aval, Equation, Jaxpr, MlirValue
 from jaxfused.fusion import report, watch
 from jaxfused.fusion.lowering import arrivals, auto_sharding, donation
 from jaxfused.fusion.lowering.execute import execute
-from jaxfused.fusion.lowering.symmetric import product_p
+from jaxfused.fusion.matrices.primitive import matrices_p
 from jaxfused.fusion.planning import classify, plan
 from jaxfused.fusion.planning.graph import Kind
 from jaxfused.fusion.primitive import fused_p, impose
@@ -125,7 +125,7 @@ def _lower(
         if cause:
             report.missed_at_lowering(ctx, route, cause)
         # A miss costs a product's kernel nothing. A user's choice reached it when it was bound.
-        on_xla = impose(jaxpr, "xla", spared=product_p)
+        on_xla = impose(jaxpr, "xla", spared=matrices_p)
         # See `_only_reduces`. Only XLA's GPU back end merges branches; a plan needs static shapes.
         may_merge = branch is not None and target.is_gpu and not target.has_symbolic_shapes
         if may_merge and any(p.name == "optimization_barrier" for p in primitives):

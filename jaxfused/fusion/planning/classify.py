@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxfused._types import Aval
 from jaxfused.fusion.planning import axes, extra_passes, grouping, misfits
-from jaxfused.fusion.planning.graph import REDUCTIONS, Graph, Kind, Node, Value, live
+from jaxfused.fusion.planning.graph import MATRICES, REDUCTIONS, Graph, Kind, Node, Value, live
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Operation
 
@@ -182,7 +182,7 @@ def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
     by_operation: collections.Counter[tuple[str, str]] = collections.Counter()
     for node in graph.nodes:
         arrays = [v for v in node.arrays if v not in graph.uniform]
-        if node.kind is not Kind.XLA or not arrays or node.name == "opaque":
+        if node.kind is not Kind.XLA or not arrays or node.name == MATRICES:
             continue
         name = node.name
         usable = ops.NUMBERS if node.op or name in REDUCTIONS else ops.STORABLE

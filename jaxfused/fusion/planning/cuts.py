@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxfused.fusion.planning import shards
-from jaxfused.fusion.planning.graph import Graph, Value
+from jaxfused.fusion.planning.graph import MATRICES, Graph, Value
 from jaxfused.fusion.planning.jobs import Job
 
 # On one device. XLA's scheduler puts off whatever writes the most, in place or not, so a part
@@ -33,24 +33,24 @@ class Cutter:
         self._ready: dict[Value, Arrival] = dict(zip(graph.inputs, arrivals, strict=False))
         self._taken: dict[Value, Arrival] = {}
         for number, node in enumerate(graph.nodes):
-            ready = self._latest(node.inputs)
-            if node.name == "opaque":
+            ready = self.latest(node.inputs)
+            if node.name == MATRICES:
                 ready = Arrival(ready.depth + 1, number)
                 self._taken.update(dict.fromkeys(node.inputs, ready))
             self._ready.update(dict.fromkeys(node.outputs, ready))
 
-    def _latest(self, values: Iterable[Value]) -> Arrival:
+    def latest(self, values: Iterable[Value]) -> Arrival:
         return max((self._ready.get(v, AT_THE_START) for v in values), default=AT_THE_START)
 
     def _turn(self, job: Job) -> Arrival:
         """When a leaf's work can be done or, if it is for a batch, when that can."""
         takers = (self._taken[v] for v in job.stores if v in self._taken)
-        return max(takers, default=self._latest([*job.arrays, *dict(job.scalars)]))
+        return max(takers, default=self.latest([*job.arrays, *dict(job.scalars)]))
 
     def _waiting_bytes(self, job: Job) -> int:
         """Of what comes last or goes into a batch. The rest, such as moments, is there anyway."""
-        waiting, last = [v for v in job.stores if v in self._taken], self._latest(job.arrays)
-        waiting += (v for v in job.arrays if self._latest([v]) == last != AT_THE_START)
+        waiting, last = [v for v in job.stores if v in self._taken], self.latest(job.arrays)
+        waiting += (v for v in job.arrays if self.latest([v]) == last != AT_THE_START)
         most_bytes = max((v.size * v.dtype.itemsize for v in waiting), default=0)
         return most_bytes // shards.count(job.sharding)
 

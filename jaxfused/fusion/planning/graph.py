@@ -28,8 +28,9 @@ REDUCTIONS = {
     "reduce_and": "and",
     "reduce_or": "or",
 }
+MATRICES = "jaxfused_matrices"  # The primitive of `each_matrix`.
 # XLA fuses nothing with these, so it too has their operands and results in memory.
-UNFUSIBLE = {"dot_general", "conv_general_dilated", "sort", "while", "scan", "opaque"}
+UNFUSIBLE = {"dot_general", "conv_general_dilated", "sort", "while", "scan", MATRICES}
 
 
 class Kind(enum.Enum):

@@ -14,7 +14,15 @@ from jaxfused.fusion.planning.axes import (
     statistic_of,
     work_along_axes,
 )
-from jaxfused.fusion.planning.graph import UNFUSIBLE, Graph, Kind, Node, Value, find_leaves
+from jaxfused.fusion.planning.graph import (
+    MATRICES,
+    UNFUSIBLE,
+    Graph,
+    Kind,
+    Node,
+    Value,
+    find_leaves,
+)
 from jaxfused.fusion.planning.views import Pattern
 from jaxfused.pallas.multi_tensor import ops
 
@@ -93,7 +101,7 @@ def find(graph: Graph, *, on_mesh: bool) -> dict[Node, str]:
     ):
         return {}
     in_memory = {*graph.outputs, *(v for n in graph.nodes if n.on_xla for v in n.inputs)}
-    of_model = {v for n in graph.nodes if n.name in UNFUSIBLE - {"opaque"} for v in n.arrays}
+    of_model = {v for n in graph.nodes if n.name in UNFUSIBLE - {MATRICES} for v in n.arrays}
     results, found = set(graph.outputs), dict[Node, str]()
     for leaf in _leaves(graph):
         own = (x for x in leaf.reshapes if x.outputs[0] not in graph.uniform)

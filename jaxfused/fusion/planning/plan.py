@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from jaxfused._trees import even_parts
 from jaxfused._types import Jaxpr
-from jaxfused.fusion.planning import classify, copies, cuts, jobs, shards, views
+from jaxfused.fusion.planning import classify, copies, cuts, jobs, matrices, shards, views
 from jaxfused.fusion.planning.graph import Graph, Node, Value, build, find_leaves
 from jaxfused.fusion.planning.jobs import Job
 from jaxfused.fusion.planning.rewrites import REWRITES
@@ -192,6 +192,7 @@ def make(
 ) -> Plan:
     """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`."""
     graph = build(jaxpr, REWRITES, members)
+    matrices.separate_rounds(graph, arrivals, placement)
     classify.classify(graph, always_launch=always_launch, on_mesh=placement is not None)
     if placement is not None:
         shards.assign(graph, placement)

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from jaxfused._types import Equation
-from jaxfused.fusion.planning import broadcasts, conditionals, grouping, selects
-from jaxfused.fusion.planning.graph import REDUCTIONS, Builder, Rewrite, Value, before
+from jaxfused.fusion.planning import broadcasts, conditionals, grouping, matrices, selects
+from jaxfused.fusion.planning.graph import MATRICES, REDUCTIONS, Builder, Rewrite, Value, before
 from jaxfused.internals import types
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import carrier
@@ -124,5 +124,6 @@ REWRITES: dict[str, Rewrite] = {
     "dot_general": _inner_product,
     "reshape": grouping.find_repeat,
     "cond": conditionals.flatten,
+    MATRICES: matrices.uncast,
     **dict.fromkeys(REDUCTIONS, _reduce),
 }

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jaxfused._types import Aval
 from jaxfused.fusion.planning.axes import is_reshape
-from jaxfused.fusion.planning.graph import Graph, Kind, Value, find_leaves
+from jaxfused.fusion.planning.graph import Graph, Kind, find_leaves
 
 
 class Evidence(enum.IntEnum):
@@ -107,17 +108,17 @@ def hint_from(sharding: object, evidence: Evidence, *, of_argument: bool = False
     return Hint(evidence, sharding, of_argument)
 
 
-def _fitted(sharding: NamedSharding | None, value: Value, mesh: AbstractMesh) -> Any:
+def fitted(sharding: NamedSharding | None, aval: Aval, mesh: AbstractMesh) -> Any:
     """The sharding over the mesh's open axes, or None if it gives devices no equal shards."""
-    typed = value.aval.sharding.spec
+    typed = aval.sharding.spec
     if sharding is None or typed.unreduced or typed.reduced:
         return None
     if axes_of(sharding) and sharding.mesh.shape_tuple != mesh.shape_tuple:
         return None
     kept = open_axes(mesh)
-    spec = [tuple(a for a in axes if a in kept) for axes in dimensions(sharding, value.aval.ndim)]
+    spec = [tuple(a for a in axes if a in kept) for axes in dimensions(sharding, aval.ndim)]
     ways = [math.prod(mesh.shape[a] for a in axes) for axes in spec]
-    if any(n % way for n, way in zip(value.aval.shape, ways, strict=True)):
+    if any(n % way for n, way in zip(aval.shape, ways, strict=True)):
         return None
     return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
 
@@ -135,7 +136,7 @@ def assign(graph: Graph, placement: Placement) -> None:
             hints[leaves.find(result)].append(hint_from(sharding, Evidence.STATED))
     chosen = {leaf: hint.sharding for leaf in hints if (hint := strongest(hints[leaf]))}
     by_hint, lost = placement.mesh.empty or is_left_to_xla(placement.mesh), set()
-    fitted: dict[Hashable, Any] = {}
+    known: dict[Hashable, Any] = {}
     arrays = [v for node in nodes for v in node.arrays if v not in graph.uniform]
     # What is reshaped in a kernel's registers goes by the leaf's buffers, which have one shape.
     reshaped = {leaves.find(node) for node in nodes if is_reshape(node)}
@@ -143,9 +144,9 @@ def assign(graph: Graph, placement: Placement) -> None:
     for value in set(arrays):
         like = buffers.get(leaves.find(value), value)
         sharding = chosen.get(leaves.find(value)) if by_hint else like.aval.sharding
-        if (sharding, like.aval) not in fitted:
-            fitted[sharding, like.aval] = _fitted(sharding, like, placement.mesh)
-        value.sharding = fitted[sharding, like.aval]
+        if (sharding, like.aval) not in known:
+            known[sharding, like.aval] = fitted(sharding, like.aval, placement.mesh)
+        value.sharding = known[sharding, like.aval]
         if value.sharding is None:
             lost.add(leaves.find(value))
     for node in nodes:

@@ -1,4 +1,7 @@
-"""Batched matrix products that are known to be symmetric: what they are, and their tiles."""
+"""Batched matrix products that have a kernel: what they are, and their tiles.
+
+All but one form are known to be symmetric, so that half of the result need not be computed.
+"""
 
 import enum
 from collections.abc import Callable
@@ -7,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxfused._types import Aval
 
@@ -21,30 +25,51 @@ class Form(enum.Enum):
     ROWS = "bik,bjk->bij"
     COLUMNS = "bki,bkj->bij"
     PLAIN = "bik,bkj->bij"
+    SPLIT = "bij,bjk->bik"  # Not symmetric. Its result has twice the bits, as the sum of two parts.
 
-    def sizes(self, x: Aval) -> tuple[int, int, int]:
-        """The batch, the result's side and the length of the sums, from the left operand."""
-        batch, rows, columns = x.shape
-        return (batch, columns, rows) if self is Form.COLUMNS else (batch, rows, columns)
+    def sizes(self, x: Aval, y: Aval) -> tuple[int, int, int, int]:
+        """The batch, the result's rows and columns, and the length of the sums."""
+        batch, rows, length = x.shape
+        if self is Form.COLUMNS:
+            rows, length = length, rows
+        return batch, rows, y.shape[2] if self is Form.SPLIT else rows, length
+
+    def tiles(self, rows: int, columns: int) -> int:
+        """How many are computed for one matrix."""
+        return rows // TILE * (columns // TILE) if self is Form.SPLIT else count_tiles(rows)
 
 
-# `(form, x, y, factors, addend)` to `factors[0] * x y + factors[1] * I + factors[2] * addend`.
-# `factors` is float32, `addend` is symmetric or absent, and the other arrays share a dtype.
-Executor = Callable[..., jax.Array]
+# `(form, x, y, factors, *addends)` to the `parts` of `p * x y + q * I + r * sum(addends)`, where
+# `factors` is `(p, q, r)` in float32. The other arrays share a dtype. `Form.SPLIT` ignores `q`.
+Executor = Callable[..., list[jax.Array]]
 
 
-def suits_kernel(form: Form, x: Aval) -> bool:
-    """Whether the kernel takes a product with this left operand, and is then the faster."""
-    batch, side, length = sizes = form.sizes(x)
+def suits_kernel(form: Form, x: Aval, y: Aval) -> bool:
+    """Whether the kernel takes a product, and is then the faster."""
+    batch, rows, columns, length = sizes = form.sizes(x, y)
     if x.dtype not in DTYPES or not all(isinstance(size, int) for size in sizes):
         return False
-    return side % TILE == length % DEPTH == 0 and batch * count_tiles(side) >= _FEWEST_TILES
+    is_tiled = rows % TILE == columns % TILE == length % DEPTH == 0
+    return is_tiled and batch * form.tiles(rows, columns) >= _FEWEST_TILES
 
 
-def combine(product: jax.Array, factors: jax.Array, *addend: jax.Array) -> jax.Array:
-    identity = jnp.eye(product.shape[-1], dtype=factors.dtype)[None]
-    total = factors[0] * product.astype(factors.dtype) + factors[1] * identity
-    return sum((factors[2] * x.astype(factors.dtype) for x in addend), total)
+def combine(form: Form, product: jax.Array, factors: jax.Array, *addends: jax.Array) -> jax.Array:
+    total = factors[0] * product.astype(factors.dtype)
+    if form is not Form.SPLIT:
+        total += factors[1] * jnp.eye(product.shape[-1], dtype=factors.dtype)[None]
+    return sum((factors[2] * x.astype(factors.dtype) for x in addends), total)
+
+
+def split(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    """`x` rounded to a narrower dtype, and what that leaves."""
+    limits = jnp.finfo(dtype)
+    # Not a cast there and back, which XLA may drop.
+    high = lax.reduce_precision(x, limits.nexp, limits.nmant)
+    return [high.astype(dtype), (x - high).astype(dtype)]
+
+
+def parts(form: Form, total: jax.Array, dtype: np.dtype) -> list[jax.Array]:
+    return split(total, dtype) if form is Form.SPLIT else [total.astype(dtype)]
 
 
 def count_tiles(side: int) -> int:

@@ -1,6 +1,10 @@
-"""Symmetric products on Hopper's tensor cores. A block computes one tile and writes it twice."""
+"""Products on Hopper's tensor cores.
+
+A block computes one tile and writes two: the tile and its mirror image, or its two parts.
+"""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxfused._types import PyTree, Ref
 from jaxfused.internals import mosaic
 from jaxfused.pallas import devices
-from jaxfused.pallas.symmetric import DEPTH, TILE, Form, count_tiles, place
+from jaxfused.pallas.symmetric import DEPTH, TILE, Form, place
 
 _GRID_AXIS = "jaxfused_tile"
 # Two blocks then fit in a multiprocessor, and one multiplies while the other writes its tile.
@@ -54,17 +58,35 @@ def _tile(matrix: Ref, row: jax.Array, column: jax.Array) -> Ref:
     return matrix.at[pl.ds(row * TILE, TILE), pl.ds(column * TILE, TILE)]
 
 
-def _load(tile_gmem: Ref) -> jax.Array:
-    def load(buffer: Ref, arrival: Ref) -> jax.Array:
-        plgpu.copy_gmem_to_smem(tile_gmem, buffer, arrival)
+def _load(tiles_gmem: Sequence[Ref], total: jax.Array, weight: jax.Array) -> jax.Array:
+    """`total + weight * sum(tiles)`."""
+
+    def load(arrival: Ref, *buffers: Ref) -> jax.Array:
+        for tile_gmem, buffer in zip(tiles_gmem, buffers, strict=True):
+            plgpu.copy_gmem_to_smem(tile_gmem, buffer, arrival)
         plgpu.barrier_wait(arrival)
-        return plgpu.layout_cast(buffer[...], plgpu.Layout.WGMMA)
+        tiles = (plgpu.layout_cast(buffer[...], plgpu.Layout.WGMMA) for buffer in buffers)
+        return sum((weight * tile.astype(total.dtype) for tile in tiles), total)
 
-    buffer = plgpu.SMEM((TILE, TILE), tile_gmem.dtype, transforms=_SWIZZLED)
-    return pl.run_scoped(load, buffer, plgpu.Barrier())
+    buffers = [plgpu.SMEM((TILE, TILE), x.dtype, transforms=_SWIZZLED) for x in tiles_gmem]
+    return pl.run_scoped(load, plgpu.Barrier(num_arrivals=len(buffers)), *buffers)
 
 
-def _store(value: jax.Array, matrix_gmem: Ref, row: jax.Array, column: jax.Array) -> None:
+def _store_parts(value: jax.Array, tiles_gmem: Sequence[Ref]) -> None:
+    def store(*buffers: Ref) -> None:
+        rest = value
+        for buffer, tile_gmem in zip(buffers, tiles_gmem, strict=True):
+            buffer[...] = part = rest.astype(buffer.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(buffer, tile_gmem)
+            rest -= part.astype(rest.dtype)
+        plgpu.wait_smem_to_gmem(0)
+
+    buffers = [plgpu.SMEM((TILE, TILE), x.dtype, transforms=_SWIZZLED) for x in tiles_gmem]
+    pl.run_scoped(store, *buffers)
+
+
+def _store_mirrored(value: jax.Array, matrix_gmem: Ref, row: jax.Array, column: jax.Array) -> None:
     def store(direct: Ref, mirrored: Ref) -> None:
         direct[...] = value
         plgpu.commit_smem()
@@ -91,37 +113,53 @@ def _on_diagonal() -> jax.Array:
     return rows == columns
 
 
-def _multiply_all(form: Form, operands: PyTree) -> jax.Array:
-    x, y, factors, addend = operands
-    batch, side, length = form.sizes(x)
-    tiles = count_tiles(side)
+def _place(form: Form, tile: jax.Array, rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
+    if form is not Form.SPLIT:
+        return place(tile, rows)
+    # Along the shorter side first, so that the larger operand leaves memory once.
+    across = min(rows, columns) // TILE
+    return (tile % across, tile // across) if rows <= columns else (tile // across, tile % across)
 
-    def symmetric_product(x_gmem: Ref, y_gmem: Ref, factors: Ref, addend: Ref, out: Ref) -> None:
-        mosaic.name_dumps("symmetric_product")
+
+def _results(form: Form, x: jax.Array, y: jax.Array) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(form.sizes(x, y)[:3], x.dtype)] * (2 if form is Form.SPLIT else 1)
+
+
+def _multiply_all(form: Form, operands: PyTree) -> Any:
+    x, y, factors, addends = operands
+    batch, rows, columns, length = form.sizes(x, y)
+    tiles, name = form.tiles(rows, columns), "split" if form is Form.SPLIT else "symmetric"
+
+    def product(x_gmem: Ref, y_gmem: Ref, factors: Ref, addends: Ref, *results: Ref) -> None:
+        mosaic.name_dumps(product.__name__)
         block = lax.axis_index(_GRID_AXIS)
-        matrix, (row, column) = block // tiles, place(block % tiles, side)
+        matrix, (row, column) = block // tiles, _place(form, block % tiles, rows, columns)
         scale, weight = factors[0], factors[2]
         shift = jnp.where(row == column, factors[1], 0)
         total = _multiply(form, x_gmem.at[matrix], y_gmem.at[matrix], row, column, length // DEPTH)
         total *= scale
-        for addend_gmem in addend:
-            total += weight * _load(_tile(addend_gmem.at[matrix], row, column)).astype(total.dtype)
-        total = jnp.where(_on_diagonal(), total + shift, total)
-        _store(total.astype(x.dtype), out.at[matrix], row, column)
+        if addends:
+            total = _load([_tile(x.at[matrix], row, column) for x in addends], total, weight)
+        if form is Form.SPLIT:
+            _store_parts(total, [_tile(x.at[matrix], row, column) for x in results])
+        else:
+            total = jnp.where(_on_diagonal(), total + shift, total)
+            _store_mirrored(total.astype(x.dtype), results[0].at[matrix], row, column)
 
+    product.__name__ = f"{name}_product"  # As profiles show it.
     return pl.kernel(
-        symmetric_product,
-        out_type=jax.ShapeDtypeStruct((batch, side, side), x.dtype),
+        product,
+        out_type=_results(form, x, y),
         mesh=plgpu.Mesh(grid=(batch * tiles,), grid_names=(_GRID_AXIS,)),
         compiler_params=_PARAMS,
-    )(x, y, factors, addend)
+    )(x, y, factors, addends)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # So that equal products are lowered once.
-def run(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addend: jax.Array) -> Any:
+def run(form: Form, x: jax.Array, y: jax.Array, factors: jax.Array, *addends: jax.Array) -> Any:
     """See `symmetric.Executor`."""
-    operands, (batch, side, _) = (x, y, factors, addend), form.sizes(x)
+    operands = x, y, factors, addends
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
     fn, x64 = functools.partial(_multiply_all, form), jax.enable_x64.value
     kernel = mosaic.lower(fn, types, devices.HOPPER, x64=x64, for_export=False)
-    return kernel.call(operands, [], jax.ShapeDtypeStruct((batch, side, side), x.dtype), [])[0]
+    return kernel.call(operands, [], _results(form, x, y), [])[0]

@@ -1,4 +1,4 @@
-"""Ready-made dimension numbers for Muon: the weights of Flax's and Equinox's layers.
+"""Ready-made dimension numbers: the weights of Flax's and Equinox's layers.
 
 Axes before a layer's own, as `scan` and `vmap` add them, are a batch of matrices.
 """
@@ -48,7 +48,7 @@ def _kernel_axes(names: tuple[str, ...], shapes: Mapping[Any, tuple[int, ...]]) 
     return [_Axes(0, 1)] if is_one and "conv" in layer.lower() else []
 
 
-def _flax(tree: PyTree, shapes: Shapes) -> Numbers:
+def _flax(tree: PyTree, shapes: Shapes, argument: str) -> Numbers:
     by_name = {_names(path): shape for path, shape in shapes.items()}
     found = {}
     for path, shape in shapes.items():
@@ -57,7 +57,7 @@ def _flax(tree: PyTree, shapes: Shapes) -> Numbers:
         readings = _kernel_axes(_names(path), by_name)
         if len(readings) != 1:
             raise ValueError(
-                f"`muon_weight_dimension_numbers='flax'` cannot tell which axes of "
+                f"`{argument}='flax'` cannot tell which axes of "
                 f"`params{keystr(path)}`, of shape {shape}, are stacked layers, inputs and "
                 "outputs. Give a tree of `optax.contrib.MuonDimensionNumbers` instead."
             )
@@ -74,7 +74,7 @@ def _children(node: PyTree, path: KeyPath = ()) -> Iterator[tuple[Any, KeyPath]]
             yield from _children(child, path + key)
 
 
-def _equinox(tree: PyTree, shapes: Shapes) -> Numbers:
+def _equinox(tree: PyTree, shapes: Shapes, argument: str) -> Numbers:
     found = {}
     for layer, path in _children(tree):
         # Convolutions, `Linear` and the recurrent cells. Embeddings and norms have none of these.
@@ -85,4 +85,4 @@ def _equinox(tree: PyTree, shapes: Shapes) -> Numbers:
     return found
 
 
-LAYOUTS: dict[str, Callable[[Any, Shapes], Numbers]] = {"flax": _flax, "equinox": _equinox}
+LAYOUTS: dict[str, Callable[[Any, Shapes, str], Numbers]] = {"flax": _flax, "equinox": _equinox}

@@ -11,27 +11,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxfused.fusion import symmetric_product
+from jaxfused.fusion import split, split_product, symmetric_product
 from jaxfused.transforms.common import precision
 
-STANDARD = (3.4445, -4.7750, 2.0315)
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 _FLOOR = 1e-8  # optax's, for the divisors of "aol" and "schatten".
 # Two steps on the Gram matrix trade two long products for three square ones.
 _OBLONG = 2
+_SHORTEST_IN_PAIRS = 256  # With a shorter side, pairs in float16 can be 1% off, and save little.
+_SCALE = 2.0**13  # Keeps float16's low part clear of subnormals, and leaves room for entries of 8.
 _GRAM = {False: "bik,bjk->bij", True: "bki,bkj->bij"}  # By whether a matrix is tall.
 _SQUARES = "bik,bkj->bij"
 
-_Factor = Any  # A step's `a I + S`, as each algebra keeps it.
+# As each algebra keeps them:
+_Iterate = Any
+_Factor = Any  # A step's `a I + S`.
 
 
 class Method(NamedTuple):
+    dtype: np.dtype  # Of the products. With float16 the iterate keeps 22 bits.
     preconditioning: str
     # The second step of a pair does not see the first one's rounding, and so can overshoot. Past
     # 1.26 a singular value diverges. The standard coefficients reach 1.20 from a Frobenius norm,
     # which leaves room for 11 bits, but not for bfloat16's 8. Others may leave no room.
-    # A TPU rounds every product's operands to bfloat16, and so never takes pairs.
     may_pair: bool
 
 
@@ -44,6 +48,11 @@ class _Wide:
     """
 
     tall: bool
+
+    def start(self, x: jax.Array) -> jax.Array:
+        return x
+
+    result = start
 
     def gram(self, x: jax.Array) -> jax.Array:
         return jnp.einsum(_GRAM[self.tall], x, jnp.conj(x))
@@ -66,18 +75,21 @@ class _Narrow:
     """16 bits. All squares are polynomials of one Gram matrix, so their products are symmetric."""
 
     tall: bool
+    dtype: np.dtype
 
-    def _product(self, formula: str, x: jax.Array, y: jax.Array) -> jax.Array:
-        return symmetric_product(formula, x, y, jnp.array([1, 0, 0], jnp.float32))
+    def start(self, x: jax.Array) -> jax.Array:
+        return x.astype(self.dtype)
+
+    result = start
 
     def gram(self, x: jax.Array) -> jax.Array:
-        return self._product(_GRAM[self.tall], x, x)
+        return _product(_GRAM[self.tall], x, x)
 
     def factor(self, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
         return symmetric_product(_SQUARES, gram, gram, jnp.roll(coeffs, 1), gram)
 
     def times(self, factor: jax.Array, square: jax.Array) -> jax.Array:
-        return self._product(_SQUARES, factor, square)
+        return _product(_SQUARES, factor, square)
 
     both = times
 
@@ -85,7 +97,57 @@ class _Narrow:
         return _applied(factor, x, self.tall)
 
 
-_Algebra = _Wide | _Narrow
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """`_Wide` on float16 products, whose operands have the 11 bits that a GPU keeps of float32.
+
+    The iterate is `_SCALE * X` as the sum of a high and a low part, and products take the high one.
+    """
+
+    tall: bool
+
+    def start(self, x: jax.Array) -> _Iterate:
+        return split(_SCALE * x, np.dtype(np.float16))
+
+    def result(self, x: _Iterate) -> jax.Array:
+        return x[0] * (1 / _SCALE)
+
+    def gram(self, x: _Iterate) -> jax.Array:
+        return _product(_GRAM[self.tall], x[0], x[0], scale=_SCALE**-2)
+
+    def factor(self, gram: jax.Array, coeffs: jax.Array) -> _Factor:
+        return coeffs[0], _product(_SQUARES, gram, gram, gram, scale=coeffs[2], weight=coeffs[1])
+
+    def times(self, factor: _Factor, square: jax.Array) -> jax.Array:
+        return _product(_SQUARES, factor[1], square, square, weight=factor[0])
+
+    def both(self, first: _Factor, second: _Factor) -> _Factor:
+        """The steps of a pair have the same `a`."""
+        a, squares = first[0], (first[1], second[1])
+        return a * a, _product(_SQUARES, *squares, *squares, weight=a)
+
+    def apply(self, factor: _Factor, x: _Iterate) -> _Iterate:
+        operands = (x[0], factor[1]) if self.tall else (factor[1], x[0])
+        return split_product(*operands, factor[0], x)
+
+    def last_step(self, x: _Iterate, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
+        """No later step amplifies its rounding, so it needs no low part."""
+        narrow = _Narrow(self.tall, gram.dtype)
+        return self.result([narrow.apply(narrow.factor(gram, coeffs), x[0])])
+
+
+_Algebra = _Wide | _Narrow | _Split
+
+
+def _product(
+    formula: str,
+    x: jax.Array,
+    y: jax.Array,
+    *addends: jax.Array,
+    scale: ArrayLike = 1,
+    weight: ArrayLike = 0,
+) -> jax.Array:
+    return symmetric_product(formula, x, y, jnp.array([scale, 0, weight], jnp.float32), *addends)
 
 
 def _applied(square: jax.Array, x: jax.Array, tall: bool) -> jax.Array:
@@ -94,8 +156,8 @@ def _applied(square: jax.Array, x: jax.Array, tall: bool) -> jax.Array:
 
 
 def _advance(
-    algebra: _Algebra, x: jax.Array, gram: jax.Array, steps: Sequence[jax.Array]
-) -> jax.Array:
+    algebra: _Algebra, x: _Iterate, gram: jax.Array, steps: Sequence[jax.Array]
+) -> _Iterate:
     """One step or a pair, with a single product by `x`."""
     factor = algebra.factor(gram, steps[0])
     if len(steps) == 2:
@@ -110,19 +172,19 @@ def _rescaled(
     inverse: jax.Array,
     eps: jax.Array,
     preconditioning: str,
-    dtype: np.dtype,
-) -> tuple[jax.Array, jax.Array]:
-    """The first iterate and its Gram matrix, in `dtype`."""
+) -> tuple[_Iterate, jax.Array]:
+    """The first iterate and its Gram matrix."""
     limits = jnp.finfo(inverse.dtype)
     inverse = jnp.minimum(inverse, limits.max)[:, None, None]  # It overflows for a subnormal norm.
     tiny = float(limits.tiny) ** 0.5
     if preconditioning == "spectral":
         divisor = jnp.linalg.norm(x, 2, (1, 2), keepdims=True) + eps * inverse
         x = x / jnp.maximum(divisor, tiny).astype(x.dtype)
-    gram = algebra.gram(x.astype(dtype))
     if preconditioning in ("frobenius", "spectral"):
-        return x.astype(dtype), gram
-    gram = gram.astype(x.dtype)
+        return (first := algebra.start(x)), algebra.gram(first)
+    # Small rows are about to be scaled up, and their products would underflow in float16.
+    measure = _Wide(algebra.tall) if isinstance(algebra, _Split) else algebra
+    gram = measure.gram(measure.start(x)).astype(x.dtype)
     if preconditioning == "aol":
         size = jnp.abs(gram).sum(2, keepdims=True)
     else:
@@ -130,7 +192,16 @@ def _rescaled(
     floor = jnp.clip(_FLOOR * inverse * inverse, tiny, 1 / tiny)
     rows = lax.rsqrt(jnp.maximum(size, floor)).astype(x.dtype)
     x, gram = x * (rows.mT if algebra.tall else rows), gram * rows * rows.mT
-    return x.astype(dtype), gram.astype(dtype)
+    first = algebra.start(x)
+    return first, gram.astype(jax.tree.leaves(first)[0].dtype)
+
+
+def _algebra(dtype: np.dtype, tall: bool, *, in_pairs: bool) -> _Algebra:
+    if dtype == jnp.float16:
+        return _Split(tall)
+    if dtype == jnp.bfloat16:
+        return _Narrow(tall, np.dtype(np.float16) if in_pairs else dtype)
+    return _Wide(tall)
 
 
 def iterate(
@@ -139,44 +210,30 @@ def iterate(
     coeffs: jax.Array,
     steps: int | jax.Array,
     eps: jax.Array,
-    dtype: np.dtype,
     method: Method,
 ) -> jax.Array:
     """The result for each matrix `x[i] / inverse[i]`, where `x[i]` has a norm of at most 1.
 
-    `coeffs` is one row `(a, b, c)` for all `steps`, or one for each. The products and the result
-    have `dtype`. But pairs of steps take float16 for bfloat16, and so does the result wherever
-    some platform would take pairs.
+    `coeffs` is one row `(a, b, c)` for all `steps`, or rows for one step each, of which the last
+    is repeated. The result has the dtype of the products.
     """
-    wide, tall = precision.arithmetic_dtype(dtype), x.shape[1] > x.shape[2]
-    x, coeffs = x.astype(wide), coeffs.astype(wide)
+    wide, (short, long) = precision.arithmetic_dtype(method.dtype), sorted(x.shape[1:])
+    x, table = x.astype(wide), jnp.atleast_2d(coeffs).astype(wide)
+    in_pairs = method.may_pair and isinstance(steps, int) and long >= _OBLONG * short
+    in_pairs &= len(table) == 1 and (method.dtype != jnp.float16 or short >= _SHORTEST_IN_PAIRS)
+    algebra = _algebra(method.dtype, x.shape[1] > x.shape[2], in_pairs=in_pairs)
+    iterate, gram = _rescaled(algebra, x, inverse, eps, method.preconditioning)
 
-    def start(dtype: np.dtype) -> tuple[_Algebra, jax.Array, jax.Array]:
-        algebra = _Wide(tall) if dtype == wide else _Narrow(tall)
-        return algebra, *_rescaled(algebra, x, inverse, eps, method.preconditioning, dtype)
+    def step(i: jax.Array, x: _Iterate) -> _Iterate:
+        return _advance(algebra, x, algebra.gram(x), [table[jnp.minimum(i, len(table) - 1)]])
 
-    def in_a_loop(unroll: bool) -> jax.Array:
-        algebra, x, gram = start(dtype)
-
-        def step(_: jax.Array, x: jax.Array) -> jax.Array:
-            return _advance(algebra, x, algebra.gram(x), [coeffs])
-
-        return lax.fori_loop(1, steps, step, _advance(algebra, x, gram, [coeffs]), unroll=unroll)
-
-    def written_out(dtype: np.dtype, at_once: int) -> jax.Array:
-        algebra, x, gram = start(dtype)
-        rows = [coeffs] * steps if coeffs.ndim == 1 else list(coeffs)
-        for i in range(0, len(rows), at_once):
-            x = _advance(algebra, x, algebra.gram(x) if i else gram, rows[i : i + at_once])
-        return x
-
-    if coeffs.ndim == 1 and not isinstance(steps, int):
-        return in_a_loop(unroll=False)
-    is_oblong = max(x.shape[1:]) >= _OBLONG * min(x.shape[1:])
-    if not (method.may_pair and is_oblong and coeffs.ndim == 1):
-        return written_out(dtype, 1)
-    paired = np.dtype(np.float16) if dtype == jnp.bfloat16 else dtype
-    # Both are traced, and one is lowered. The loop is the quicker to trace.
-    return lax.platform_dependent(
-        tpu=lambda: in_a_loop(unroll=True).astype(paired), default=lambda: written_out(paired, 2)
-    )
+    if not isinstance(steps, int):
+        first = _advance(algebra, iterate, gram, [table[0]])
+        return algebra.result(lax.fori_loop(1, steps, step, first))
+    rows, at_once = [table[min(i, len(table) - 1)] for i in range(steps)], 1 + in_pairs
+    for i in range(0, steps, at_once):
+        gram = algebra.gram(iterate) if i else gram
+        if isinstance(algebra, _Split) and i == steps - 1:
+            return algebra.last_step(iterate, gram, rows[i])
+        iterate = _advance(algebra, iterate, gram, rows[i : i + at_once])
+    return algebra.result(iterate)

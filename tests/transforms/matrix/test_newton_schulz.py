@@ -15,7 +15,6 @@ import jaxfused
 from jaxfused import _intrinsics
 from jaxfused.fusion.planning import graph
 from jaxfused.internals import jaxprs
-from jaxfused.transforms.matrix import batches
 from tests.support import references as ref
 from tests.support.backends import first_step
 

@@ -93,8 +93,8 @@ class LoopCase:
     training: Callable[[Any], perceptrons.Training]
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     needs: str | None = None
+    slowness: int = 1
 
-    slowness = 1
     compiles_alone = True
     tolerance = 0.05
 
@@ -173,6 +173,7 @@ class TrainCase:
         }
 
 
+_SCANNED_LLAMA = llama.Llama(16, 128256, tokens=2048, texts=2, dtype="float32", scanned=True)
 CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "gpt2": TreeCase(trees.gpt2),
     "resnet50": TreeCase(trees.resnet50),
@@ -204,6 +205,10 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     },
     "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
     "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
+    "muon-1600": MuonCase(functools.partial(trees.gpt2_matrices, 1600), workloads.MUON),
+    "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
+    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
+    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
     "train-mlp": LoopCase(perceptrons.plain),
     "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
     **{
@@ -219,6 +224,7 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
     "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
     "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw),
+    "train-llama-muon": LoopCase(_SCANNED_LLAMA.training, workloads.muon_on_layers, slowness=20),
     "train-gpt2": TrainCase("gpt2"),
     "train-resnet50": TrainCase("resnet50"),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),

@@ -1,4 +1,4 @@
-"""A whole train step of a Llama whose layers are unrolled, all in bfloat16, on one short text."""
+"""A whole train step of a Llama in bfloat16 arithmetic, with unrolled or scanned layers."""
 
 import dataclasses
 import functools
@@ -20,15 +20,28 @@ def _normalized(x: jax.Array, gain: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(mean_square + 1e-6).astype(x.dtype) * (1 + gain[None, None])
 
 
+def _layer(x: jax.Array, weights: list[jax.Array], attention: Any = None) -> jax.Array:
+    before, between, *projections, output, gate, up, down = (w.astype(x.dtype) for w in weights)
+    y = _normalized(x, before)
+    heads = ((y @ w).reshape(*x.shape[:2], -1, _HEAD) for w in projections)
+    mixed = jax.nn.dot_product_attention(*heads, is_causal=True, implementation=attention)
+    x += mixed.reshape(x.shape) @ output
+    y = _normalized(x, between)
+    return x + (jax.nn.silu(y @ gate) * (y @ up)) @ down
+
+
+@jax.checkpoint
+def _scanned_layer(x: jax.Array, weights: list[jax.Array]) -> tuple[jax.Array, None]:
+    return _layer(x, weights, "cudnn" if jax.default_backend() == "gpu" else None), None
+
+
 def loss(params: Params, tokens: jax.Array) -> jax.Array:
-    x = params["embedding"][tokens]
-    for before, between, *projections, output, gate, up, down in params["layers"]:
-        y = _normalized(x, before)
-        heads = ((y @ w).reshape(*tokens.shape, -1, _HEAD) for w in projections)
-        x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape) @ output
-        y = _normalized(x, between)
-        x += (jax.nn.silu(y @ gate) * (y @ up)) @ down
-    logits = (_normalized(x, params["gain"]) @ params["embedding"].T).astype(jnp.float32)
+    embedding, gain = (params[name].astype(jnp.bfloat16) for name in ("embedding", "gain"))
+    x = embedding[tokens]
+    for weights in params["layers"]:
+        is_stack = weights[0].ndim == 2
+        x = jax.lax.scan(_scanned_layer, x, weights)[0] if is_stack else _layer(x, weights)
+    logits = (_normalized(x, gain) @ embedding.T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
 
@@ -49,9 +62,13 @@ class Llama:
     vocabulary: int = 32_000
     width: int = 2048
     tokens: int = 256
+    texts: int = 1
+    dtype: str = "bfloat16"  # Of the parameters.
+    scanned: bool = False  # With `remat`.
 
     def _shapes(self) -> trees.Shapes:
-        return trees.llama(self.layers, self.vocabulary, self.width)
+        shapes = trees.llama_stacked if self.scanned else trees.llama
+        return shapes(self.layers, self.vocabulary, self.width)
 
     def _tree(self, leaves: list[Any]) -> Any:
         embedding, *middle, gain = leaves
@@ -60,11 +77,11 @@ class Llama:
 
     def types(self, tx: optax.GradientTransformation) -> tuple[Any, Any]:
         """Of the arguments of `step` after `tx`."""
-        params = self._tree(trees.types(self._shapes(), "bfloat16"))
-        tokens = jax.ShapeDtypeStruct((1, self.tokens), jnp.int32)
+        params = self._tree(trees.types(self._shapes(), self.dtype))
+        tokens = jax.ShapeDtypeStruct((self.texts, self.tokens), jnp.int32)
         return (params, jax.eval_shape(tx.init, params)), tokens
 
     def training(self, tx: optax.GradientTransformation) -> Training:
-        params = self._tree(trees.draw(self._shapes(), "bfloat16", 0))
-        tokens = jax.random.randint(trees.key(1), (1, self.tokens), 0, self.vocabulary)
+        params = self._tree(trees.draw(self._shapes(), self.dtype, 0))
+        tokens = jax.random.randint(trees.key(1), (self.texts, self.tokens), 0, self.vocabulary)
         return Training(functools.partial(step, tx), (params, tx.init(params)), tokens)

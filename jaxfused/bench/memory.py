@@ -18,17 +18,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxfused._types import Params
 from jaxfused.bench import llama, workloads
-
-
-def _muon(library: ModuleType) -> optax.GradientTransformation:
-    def matrices(params: Params) -> Any:
-        numbers = optax.contrib.MuonDimensionNumbers()
-        layers = jax.tree.map(lambda x: numbers if x.ndim == 2 else None, params["layers"])
-        return dict.fromkeys(params) | {"layers": layers}
-
-    return getattr(library, "contrib", library).muon(1e-2, muon_weight_dimension_numbers=matrices)
 
 
 def _named(name: str, library: ModuleType) -> optax.GradientTransformation:
@@ -39,7 +29,7 @@ _PLAIN = "sgd", "adamw", "amsgrad", "adagrad", "rmsprop", "adan", "lion", "lamb"
 OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     **{name: functools.partial(_named, name) for name in _PLAIN},
     "momentum": workloads.momentum_sgd,
-    "muon": _muon,
+    "muon": workloads.muon_on_layers,
 }
 
 
@@ -53,7 +43,7 @@ def _temporary_bytes(model: llama.Llama, name: str, library: str) -> int:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m jaxfused.bench.memory", description=__doc__)
     parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
-    sizes = dataclasses.asdict(llama.Llama())
+    sizes = {x: getattr(llama.Llama, x) for x in ("layers", "vocabulary", "width", "tokens")}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="steps compiled at once")

@@ -32,9 +32,8 @@ def draw(shapes: Sequence[tuple[int, ...]], dtype: str, seed: int) -> list[jax.A
     return [_normal(2 * i + seed, x.shape, x.dtype.name) for i, x in leaves]
 
 
-def gpt2() -> Shapes:
-    """GPT-2 small: 124M parameters in 148 leaves."""
-    width = 768
+def gpt2(width: int = 768) -> Shapes:
+    """By default GPT-2 small: 124M parameters in 148 leaves."""
     norm: Shapes = [(width,)] * 2
 
     def dense(inputs: int, outputs: int) -> Shapes:
@@ -50,10 +49,10 @@ def gpt2_stacked() -> Shapes:
     return [*shapes[:2], *((12, *shape) for shape in shapes[2:14]), *shapes[-2:]]
 
 
-def llama_stacked() -> Shapes:
-    """`llama` in 11 leaves: the embedding, the 16 layers stacked as for `scan`, and a last gain."""
-    embedding, *layer, gain = llama(layers=1)
-    return [embedding, *((16, *shape) for shape in layer), gain]
+def llama_stacked(layers: int = 16, vocabulary: int = 128256, width: int = 2048) -> Shapes:
+    """`llama` in 11 leaves: the embedding, the layers stacked as for `scan`, and a last gain."""
+    embedding, *layer, gain = llama(1, vocabulary, width)
+    return [embedding, *((layers, *shape) for shape in layer), gain]
 
 
 def resnet50() -> Shapes:
@@ -86,14 +85,19 @@ def llama(layers: int = 16, vocabulary: int = 128256, width: int = 2048) -> Shap
     return [(vocabulary, width), *layer * layers, (width,)]
 
 
-def gpt2_matrices() -> Shapes:
+def gpt2_matrices(width: int = 768) -> Shapes:
     """The 48 that Muon takes: all but the embeddings."""
-    return [shape for shape in gpt2()[2:] if len(shape) == 2]
+    return [shape for shape in gpt2(width)[2:] if len(shape) == 2]
 
 
 def llama_matrices() -> Shapes:
     """The 112 that Muon takes: all but the embedding."""
     return [shape for shape in llama()[1:] if len(shape) == 2]
+
+
+def experts() -> Shapes:
+    """Two layers of DeepSeek-V2-Lite's 64 experts: 1.1B parameters in 384 matrices and 6 leaves."""
+    return [(64, 2048, 1408), (64, 2048, 1408), (64, 1408, 2048)] * 2
 
 
 def lora() -> Shapes:

@@ -73,13 +73,54 @@ def momentum_sgd(library: ModuleType) -> optax.GradientTransformation:
     return library.sgd(_SGD_RATE, 0.9)
 
 
+def _last_axes(tree: PyTree) -> Any:
+    return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), tree)
+
+
 def _muon() -> dict[str, Step]:
-    options: dict[str, Any] = {"learning_rate": _SGD_RATE, "consistent_rms": 0.2}
+    options: dict[str, Any] = {"consistent_rms": 0.2, "muon_weight_dimension_numbers": _last_axes}
     return {
-        "optax": unchanged(optax.contrib.muon(**options)),
-        "jaxfused": unchanged(jaxfused.muon(**options)),
-        "bfloat16": unchanged(jaxfused.muon(**options, ns_dtype="bfloat16")),
+        "optax": unchanged(optax.contrib.muon(_SGD_RATE, **options)),
+        "jaxfused": unchanged(jaxfused.muon(_SGD_RATE, **options)),
+        "bfloat16": unchanged(jaxfused.muon(_SGD_RATE, **options, ns_dtype="bfloat16")),
     }
+
+
+def _by_neuron() -> optax.GradientTransformation:
+    """NorMuon's own link, which optax lacks, leaf by leaf."""
+
+    def scaled(x: jax.Array, nu: jax.Array) -> jax.Array:
+        y = x / (jnp.sqrt(nu)[None] + 1e-8)
+        return y * (max(1, x.shape[1] / len(x)) ** 0.5 * jnp.linalg.norm(x) / jnp.linalg.norm(y))
+
+    def update(updates: Updates, state: PyTree, params: Params = None) -> Any:
+        state = jax.tree.map(lambda x, nu: 0.95 * nu + 0.05 * (x * x).mean(0), updates, state)
+        return jax.tree.map(scaled, updates, state), state
+
+    return optax.GradientTransformation(lambda tree: jax.tree.map(lambda x: 0 * x[0], tree), update)
+
+
+def _normuon() -> dict[str, Step]:
+    """On noise all neurons are alike, so Muon has nearly the same result."""
+    links = optax.contrib.scale_by_muon(), _by_neuron(), optax.scale(-_SGD_RATE)
+    return {
+        "optax": unchanged(optax.chain(*links)),
+        "jaxfused": unchanged(jaxfused.normuon(_SGD_RATE)),
+        "muon": unchanged(jaxfused.muon(_SGD_RATE)),
+    }
+
+
+def muon_on_layers(library: ModuleType) -> optax.GradientTransformation:
+    """For the parameters of `llama.Llama`."""
+
+    def matrices(params: Params) -> Any:
+        def of_layer(layer: list[Any]) -> list[Any]:
+            return [None, None, *_last_axes(layer[2:])]
+
+        return dict.fromkeys(params) | {"layers": list(map(of_layer, params["layers"]))}
+
+    muon = getattr(library, "contrib", library).muon
+    return muon(1e-3, muon_weight_dimension_numbers=matrices)
 
 
 def _wrapped(wrapper: Callable[..., Any], *args: Any) -> Callable[[], dict[str, Step]]:
@@ -247,6 +288,8 @@ OVER_SEEDS = Workload(_over_seeds, 8)
 UNITWISE = Workload(_unitwise, 9)
 _TORCH_MUON = {"lr": _SGD_RATE, "weight_decay": 0.0, "adjust_lr_fn": "match_rms_adamw"}
 MUON = Workload(_muon, None, Peer("Muon", _TORCH_MUON))
+MUON_ON_STACKS = Workload(_muon, None)  # torch takes only matrices.
+NORMUON = Workload(_normuon, None)
 MESHES = {mode: Workload(_under_mesh(mode), 8) for mode in typing.get_args(meshes.Mode)}
 MISSED = {
     "ema": Workload(_missed(lambda tx: optax.chain(tx, optax.ema(0.9))), None),

@@ -68,7 +68,7 @@ def _splits(ctx: mlir.LoweringRuleContext) -> tuple[AbstractMesh | None, list[_S
 
 
 def _agreed(work: Work, splits: Sequence[_Splits]) -> list[_Splits]:
-    """Each array's stack is split as the first's, and each matrix's state as it is or not at all."""
+    """Every stack is split as the first, and a matrix's state over the same axes or none."""
 
     def within(own: _Splits, batch_axes: primitive.Axes) -> set[Hashable]:
         return {name for i in primitive.other_axes(len(own), batch_axes) for name in own[i]}

@@ -104,8 +104,9 @@ def normuon(
     """NorMuon: `u = -learning_rate * (s * O / (sqrt(nu) + eps) + weight_decay * p)` for a matrix.
 
     `O` is as in `muon`, and `nu` is a moving average of its mean square for each output neuron.
-    `s` gives each matrix's step the norm that it has in `muon`, so that Muon's learning rate carries
-    over. With `consistent_rms` it gives the step that root mean square. Other leaves take AdamW.
+    `s` gives each matrix's step the norm that it has in `muon`, so that Muon's learning rate
+    carries over. With `consistent_rms` it gives the step that root mean square. Other leaves
+    take AdamW.
 
     Args:
         learning_rate: The step size, or a schedule: a function of the step count.

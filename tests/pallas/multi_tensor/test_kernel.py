@@ -168,9 +168,9 @@ def test_memcheck_is_clean_along_axes(memcheck):
 
 @pytest.mark.usefixtures("few_tiles")
 def test_memcheck_is_clean_for_symmetric_products(memcheck):
-    tests = "tests/pallas/symmetric/test_kernel.py::test_every_element_is_exact"
-    output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu")
-    assert "6 passed" in output, output[-3000:]
+    tests, chosen = "tests/pallas/symmetric/test_kernel.py", "every_element and not full_card"
+    output = memcheck("-m", "pytest", tests, "-q", "-m", "gpu", "-k", chosen)
+    assert "9 passed" in output, output[-3000:]
     assert "ERROR SUMMARY: 0 errors" in output, output[-3000:]
 
 

@@ -37,9 +37,9 @@ def make_optimizer(library: Any, schedule: optax.Schedule) -> optax.GradientTran
 
 
 def make_muons(schedule: optax.Schedule) -> dict[str, optax.GradientTransformation]:
-    """Muon for the dense and attention weights, with its iteration in each dtype."""
+    """Muon for the dense and attention weights, by default and with its iteration in each dtype."""
     return {
-        dtype: optax.chain(
+        dtype or "default": optax.chain(
             jaxfused.clip_by_global_norm(1.0),
             jaxfused.muon(
                 schedule,
@@ -49,7 +49,7 @@ def make_muons(schedule: optax.Schedule) -> dict[str, optax.GradientTransformati
                 ns_dtype=dtype,
             ),
         )
-        for dtype in ("float32", "bfloat16")
+        for dtype in (None, "float32", "bfloat16")
     }
 
 
@@ -130,7 +130,7 @@ def parse(argv: Sequence[str] | None) -> tuple[np.ndarray, Size, bool]:
     parser.add_argument("--text", type=pathlib.Path, help="a file (default: Python's own manual)")
     parser.add_argument("--size", choices=SIZES, help="default: large on a GPU, else small")
     parser.add_argument("--steps", type=int, help="default: 300 if small, 600 if large")
-    parser.add_argument("--muon", action="store_true", help="compare Muon's two dtypes instead")
+    parser.add_argument("--muon", action="store_true", help="compare Muon's dtypes instead")
     args = parser.parse_args(argv)
     size = choose_size(args.size)
     if args.steps is not None:
@@ -168,7 +168,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         end="\n\n",
         flush=True,
     )
-    with tqdm(total=size.steps, desc="training both", unit="step") as bar:
+    with tqdm(total=size.steps, desc="training", unit="step") as bar:
         for done in range(0, size.steps, STEPS_PER_TURN):
             steps = min(STEPS_PER_TURN, size.steps - done)
             batches = [sample(training, size, rng) for _ in range(steps)]

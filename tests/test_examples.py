@@ -28,11 +28,12 @@ def test_the_demo_learns_as_optax_does(demo, capsys):
     assert ours[1] < ours[0] - 0.5
 
 
-def test_the_demo_learns_alike_with_muon_in_both_dtypes(demo, capsys):
+def test_the_demo_learns_alike_with_muon_in_each_dtype(demo, capsys):
     demo(["--size", "small", "--steps", "25", "--muon"])
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines[-2:]] == ["float32", "bfloat16"]
-    wide, narrow = ([float(x) for x in line.split()[1:4]] for line in lines[-2:])
+    assert [line.split()[0] for line in lines[-3:]] == ["default", "float32", "bfloat16"]
+    default, wide, narrow = ([float(x) for x in line.split()[1:4]] for line in lines[-3:])
+    assert default == pytest.approx(wide, rel=0.01)
     assert narrow == pytest.approx(wide, rel=0.01)
     assert narrow[1] < narrow[0] - 0.5
 

@@ -57,6 +57,9 @@ LAYOUTS = {
         weight_decay_mask=lambda tree: jax.tree.map(lambda _: True, tree),
         muon_weight_dimension_numbers=dict.fromkeys(PARAMS) | {"float32": MuonDimensionNumbers()},
     ),
+    "muon_polar_express": jaxfused.muon(0.1, "polar_express"),
+    "scale_by_muon": jaxfused.scale_by_muon(),
+    "normuon": jaxfused.normuon(SCHEDULE),
     "rmsprop": jaxfused.rmsprop(0.1),
     "rmsprop_corrected": jaxfused.rmsprop(0.1, bias_correction=True),
     "rmsprop_centered_momentum": jaxfused.rmsprop(0.1, centered=True, momentum=0.9),
@@ -177,6 +180,11 @@ def test_each_format_opens_with_each_library(library, number, tmp_path):
     weights, state = jaxfused.from_compact(*optax_step(MIXED)(*carry, optax.tree.scale(0.5, ONES)))
     np.testing.assert_allclose([weights["a"].mean(), weights["b"].mean()], 0.98, rtol=1e-3)
     np.testing.assert_allclose(optax.tree.get(state, "sum_of_squares")["c"], 0.6, rtol=1e-2)
+
+
+def test_a_pickle_of_normuons_state_finds_its_class():
+    tx, state = LAYOUTS["normuon"], pickle.loads((FIXTURES / "normuon.pickle").read_bytes())
+    ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3))
 
 
 def test_format_1_needs_no_upgrade_to_go_on_from_a_pickle():

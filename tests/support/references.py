@@ -56,13 +56,26 @@ def numpy_adamw(params, gradients, rate, max_norm=np.inf, decay=1e-4, b1=0.9, b2
     return p, m, v
 
 
-def numpy_newton_schulz(x):
-    """The iteration, done on the singular values."""
+STANDARD = [(3.4445, -4.775, 2.0315)] * 5
+
+
+def numpy_newton_schulz(x, rows=STANDARD, margin=1.0):
+    """The iteration on the last two axes, done on the singular values."""
     u, s, vt = np.linalg.svd(np.asarray(x, np.float64), full_matrices=False)
-    s = s / (np.sqrt((s**2).sum()) + 1e-8)
-    for _ in range(5):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
-    return u * s @ vt
+    s = s / (np.sqrt((s**2).sum(-1, keepdims=True)) + 1e-8) / margin
+    for a, b, c in rows:
+        s = a * s + b * s**3 + c * s**5
+    return u * s[..., None, :] @ vt
+
+
+def numpy_muon(gradients, beta=0.95):
+    """The orthogonalized Nesterov momentum of one leaf, at each step."""
+    mu = 0
+    for t, g in enumerate(map(np.float64, gradients), 1):
+        mu = beta * mu + (1 - beta) * g
+        yield numpy_newton_schulz(
+            beta * mu / (1 - beta ** (t + 1)) + (1 - beta) * g / (1 - beta**t)
+        )
 
 
 def assert_close(got, expected, tolerance=None):

@@ -56,7 +56,7 @@ def _constraints(eqn: Equation) -> tuple[Sequence[Any], Sequence[Any]]:
         case "jit":
             return eqn.params["in_shardings"], eqn.params["out_shardings"]
         case "jaxfused_launch":
-            return (), [aval.sharding for aval in list[Any](v.aval for v in eqn.outvars)]
+            return (), eqn.params["call"].shardings * len(eqn.params["call"].stored)
     return (), ()
 
 

@@ -49,14 +49,14 @@ LARGE = jax.ShapeDtypeStruct((1920, 1984), "float32")  # 120 tiles
         (LARGE.shape, {}, 2),
         ((4096, 1920), {"ns_steps": 5}, 14),
         ((1792, 1984), {}, 0),
-        ((1984, 2048), {}, 0),
-        ((1920, 1976), {}, 1),
-        (LARGE.shape, {"ns_dtype": None}, 0),
+        ((1900, 2001), {}, 2),
+        (LARGE.shape, {"ns_dtype": None, "ns_steps": 2}, 5),
+        (LARGE.shape, {"ns_dtype": "float32"}, 0),
         (LARGE.shape, {"implementation": "xla"}, 0),
     ],
     ids=str,
 )
-def test_the_kernel_takes_enough_whole_tiles_of_16_bits(hopper, shape, options, count):
+def test_the_kernel_takes_enough_tiles_of_16_bits(hopper, shape, options, count):
     assert products(muon_step(**options), jax.ShapeDtypeStruct(shape, "float32")) == count
 
 
@@ -66,7 +66,7 @@ def test_explain_counts_them_and_another_card_takes_xla(hopper, monkeypatch):
 
     plan = explained()
     assert plan.symmetric_products == 2
-    assert "2 symmetric products" in str(plan)
+    assert "2 matrix products" in str(plan)
     monkeypatch.setattr(devices, "is_hopper", lambda *_: False)
     assert explained().symmetric_products == 0
 
@@ -100,22 +100,24 @@ def test_a_symbolic_number_of_layers_is_exported(hopper, few_tiles):
 
 def test_a_failed_probe_warns(hopper, monkeypatch):
     monkeypatch.setattr(probe, "product_failure", lambda: "a probe launch gave a wrong result")
-    with pytest.warns(jaxfused.NotFusedWarning, match="Symmetric products .* wrong result"):
+    with pytest.warns(jaxfused.NotFusedWarning, match="Matrix products .* wrong result"):
         assert products(muon_step(), LARGE) == 0
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("devices", "count"), [(1, 2), (8, 0)])
-def test_products_that_xla_may_share_among_devices_stay_there(hopper, kind, devices, count):
+@pytest.mark.parametrize("devices", [1, 8])
+def test_a_matrix_takes_the_kernel_on_the_device_that_gets_it(hopper, kind, devices):
     mesh = meshes.line(jax.devices("cpu")[:devices], kind)
-    assert products(muon_step(), LARGE.update(sharding=NamedSharding(mesh, P("x")))) == count
+    assert products(muon_step(), LARGE.update(sharding=NamedSharding(mesh, P("x")))) == 2
 
 
-def test_devices_without_named_axes_stay_on_xla_too_and_explain_says_why(hopper):
-    sharding = NamedSharding(meshes.line(), P())
-    plan = jaxfused.explain(jax.jit(muon_step(), in_shardings=sharding), LARGE, LARGE)
-    assert plan.symmetric_products == 0
-    assert "may share them among devices" in str(plan)
+def test_a_product_that_xla_may_share_stays_there_and_explain_says_why(hopper):
+    def gram(x):
+        return symmetric_product(Form.ROWS.value, x, x, jnp.array([1.0, 0, 0]))
+
+    fn = jax.jit(gram, in_shardings=NamedSharding(meshes.line(), P()))
+    plan = jaxfused.explain(fn, jax.ShapeDtypeStruct((1, *LARGE.shape), "float16"))
+    assert plan.symmetric_products == 0 and "mesh with named axes" in str(plan)
 
 
 @pytest.mark.parametrize("where", ["auto", "explicit", "shard_map"])

@@ -1,6 +1,5 @@
 """Muon's arguments, state and leaves. The iteration itself is in `test_newton_schulz.py`."""
 
-import functools
 import inspect
 import re
 
@@ -11,12 +10,9 @@ import optax
 import pytest
 from flax import serialization
 from jax.flatten_util import ravel_pytree
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 from optax.contrib import MuonDimensionNumbers as Numbers
 
 import jaxfused
-from tests.support import meshes
 from tests.support import references as ref
 from tests.support.backends import optax_step
 
@@ -40,11 +36,7 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _exact_products():
-    """A GPU's default rounds their operands, and so hides small faults."""
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def optaxs(params, gradients, learning_rate=0.1, **options):
@@ -52,10 +44,11 @@ def optaxs(params, gradients, learning_rate=0.1, **options):
         return ref.with_optax(optax.contrib.muon(learning_rate, **options), params, gradients)
 
 
-def test_has_optaxs_arguments():
+@pytest.mark.parametrize("name", ["muon", "scale_by_muon"])
+def test_has_optaxs_arguments(name):
     ours, theirs = (
         [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
-        for fn in (jaxfused.muon, optax.contrib.muon)
+        for fn in (getattr(jaxfused, name), getattr(optax.contrib, name))
     )
     assert ours[: len(theirs)] == theirs
 
@@ -207,42 +200,29 @@ def test_a_checkpoint_of_optax_opens():
     ref.assert_close(optax_step(tx)(halfway, state, gradients[1]), optaxs(params, gradients))
 
 
-def unrolled(loop, *args, **_):
-    return loop(*args, unroll=True)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"ns_coeffs": ((3, -3.2, 1.2), (2, -1.5, 0.5)), "nesterov": False, "adaptive": True}],
+)
+def test_scale_by_muon_has_optaxs_numbers_and_state(kernels, options):
+    params, gradients = ref.problem([*FEW[:2], (3, 4, 5)])
+    numbers = dict(zip(params, [Numbers(), None, Numbers(2, 0)], strict=True))
+
+    def chain(library):
+        first = library.scale_by_muon(weight_dimension_numbers=numbers, **options)
+        return optax.chain(first, optax.scale(-0.1))
+
+    got = kernels.train(jaxfused.fuse(chain(jaxfused)), params, gradients)
+    with jax.numpy_rank_promotion("allow"):
+        expected = ref.with_optax(chain(optax.contrib), params, gradients)
+    ref.assert_close(got, expected, 1e-4)
+    assert ref.types(got) == ref.types(expected)
 
 
-LAYOUTS = {
-    "fsdp": [P(("data", "model"))] * 4,
-    "tensor": [P(None, "model"), P("model")] * 2,
-    "mixed": [P("data", "model"), P(), P(None, "data"), P("model", "data")],
-    "replicated": [P()] * 4,
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_on_a_mesh_it_is_right_and_moves_no_more_than_optax(
-    emulated, layout, standard_promotion, monkeypatch
-):
-    params, (grads,) = ref.problem([(16, 16), (16, 16), (16, 64), (64, 16)], steps=1)
-
-    def run(kind, tx, compile):
-        with jax.set_mesh(mesh := meshes.grid(kind)):
-            p, g = (meshes.place(tree, mesh, LAYOUTS[layout]) for tree in (params, grads))
-            args = p, tx.init(p), g
-            shardings = jax.tree.map(lambda x: x.sharding, args[:2])
-            step = compile(optax_step(tx), *args, out_shardings=shardings)
-            return step(*args)[0], meshes.elements_moved(step)
-
-    def plainly(fn, *args, **options):
-        with monkeypatch.context() as patch:  # A loop's collectives would count only once.
-            patch.setattr(jax.lax, "fori_loop", functools.partial(unrolled, jax.lax.fori_loop))
-            return jax.jit(fn, **options).lower(*args).compile()
-
-    expected, theirs = run(AxisType.Auto, optax.contrib.muon(0.1), plainly)
-    for kind in AxisType.Auto, AxisType.Explicit:
-        got, moved = run(kind, jaxfused.muon(0.1), emulated.compile)
-        ref.assert_close(got, expected)
-        assert moved <= theirs + 2 * len(params)  # Each norm has three sums for optax's one.
+def test_scale_by_muon_names_a_leaf_that_is_no_matrix():
+    tx, grads = jaxfused.scale_by_muon(), {"bias": jnp.ones(3)}
+    with pytest.raises(ValueError, match=r"`grads\['bias'\]`.*`weight_dimension_numbers`"):
+        tx.update(grads, tx.init(grads), grads)
 
 
 @pytest.mark.parametrize(

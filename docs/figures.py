@@ -4,11 +4,16 @@ A table follows a comment such as `<!-- speed gpt2 lora -->`, which names its ki
 `<!-- h100/speed gpt2 -->` takes them from `h100/` in place of `h200/`.
 """
 
+import collections
 import json
+import math
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+from jaxfused.bench import trees
+from jaxfused.fusion.matrices import rounds
 
 DOCS = pathlib.Path(__file__).parent
 PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
@@ -112,6 +117,33 @@ def compiling(cases: Cases, _: Sequence[str]) -> Rows:
         }
 
 
+def sharing(cases: Cases, counts: Sequence[str]) -> Rows:
+    """A model of `muon-llama` on several GPUs, from the rounds that are planned for them."""
+    alone_ms = cases["muon-llama"]["contestants"]["jaxfused"]["median_ms"]
+    kinds = [
+        rounds.Kind(count, 1, min(shape) ** 2 * sum(shape), 4 * math.prod(shape))
+        for shape, count in collections.Counter(trees.llama_matrices()).items()
+    ]
+    for gpus in map(int, counts):
+        planned, mb_per_ms = rounds.plan(kinds, gpus, in_order=False), 450 if gpus <= 8 else 50
+        work = sum(max(x.each * kinds[x.kind].cost for x in parts) for parts in planned)
+        share = work / sum(kind.leaves * kind.cost for kind in kinds)
+        batches_mb = [max(x.each * kinds[x.kind].size_bytes for x in y) / 1e6 for y in planned]
+        teams = (rounds.team_size(parts, gpus, shards=1) for parts in planned)
+        received = {  # The momentum comes in float32, and a result in float16.
+            "Received, FSDP": 1.5 * sum(batches_mb),
+            "Received, replicated": sum(
+                n * mb / 2 for n, mb in zip(teams, batches_mb, strict=True)
+            ),
+        }
+        yield {
+            "GPUs": str(gpus),
+            "Rounds": str(len(planned)),
+            "Busiest GPU's work": f"{share:.1%}, {share * alone_ms:.1f} ms",
+            **{name: f"{mb:,.0f} MB, {mb / mb_per_ms:.1f} ms" for name, mb in received.items()},
+        }
+
+
 def _table(rows: list[dict[str, str]]) -> str:
     """Without the columns that are empty."""
     keys = [key for key in rows[0] if any(row[key] for row in rows)]
@@ -121,7 +153,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
-    tables = speed, lost, contestants, temporary, unrolled, compiling
+    tables = speed, lost, contestants, temporary, unrolled, compiling, sharing
     kinds = {kind.__name__: kind for kind in tables}
 
     def fill(match: re.Match[str]) -> str:

@@ -102,7 +102,8 @@ def _by_neuron() -> optax.GradientTransformation:
 
 def _normuon() -> dict[str, Step]:
     """On noise all neurons are alike, so Muon has nearly the same result."""
-    links = optax.contrib.scale_by_muon(), _by_neuron(), optax.scale(-_SGD_RATE)
+    first = optax.contrib.scale_by_muon(weight_dimension_numbers=_last_axes)
+    links = first, _by_neuron(), optax.scale(-_SGD_RATE)
     return {
         "optax": unchanged(optax.chain(*links)),
         "jaxfused": unchanged(jaxfused.normuon(_SGD_RATE)),

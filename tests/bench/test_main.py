@@ -100,7 +100,7 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     [
         x
         for x in cases.CASES
-        if x.startswith(("mesh-", "missed-", "muon-gpt2", "seeds", "llama-logged"))
+        if x.startswith(("mesh-", "missed-", "muon-gpt2", "normuon-gpt2", "seeds", "llama-logged"))
     ],
 )
 def test_each_other_kind_of_step_agrees_with_optax(name, monkeypatch, capsys):

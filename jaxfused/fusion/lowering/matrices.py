@@ -42,7 +42,7 @@ class _Compiled(dict[tuple[BatchFunction, Products, Route], Callable[..., Any]])
             return {"route": route} if eqn.params.get("route", route) != route else {}
 
         def matrix_batch(arrays: list[jax.Array], shared: list[jax.Array]) -> list[jax.Array]:
-            jaxpr = jax.make_jaxpr(lambda *args: fn(*args, products))(arrays, shared)
+            jaxpr = jax.make_jaxpr(lambda x, y: fn(x, y, products))(arrays, shared)
             return core.jaxpr_as_fun(jaxprs.map_params(jaxpr, change))(*arrays, *shared)
 
         self[key] = jax.jit(matrix_batch)

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused._trees import even_parts
 from jaxfused.fusion.matrices import exchange, primitive, rounds
 from jaxfused.fusion.matrices.exchange import Names, Piece, Team
 from jaxfused.fusion.matrices.primitive import BatchFunction, Work
 from jaxfused.fusion.matrices.rounds import Part
 
+# XLA vectorizes no loop around a concatenation of over ten arrays, which then takes twice as long.
+_MOST_OPERANDS = 8
 # Runs a function on a batch's arrays.
 Call = Callable[[BatchFunction, list[jax.Array]], Sequence[jax.Array]]
 
@@ -79,6 +82,15 @@ def _share(part: Part, kind: rounds.Kind, leaf: Leaf, numbers: Sequence[int]) ->
     return _Share(part, leaf, members)
 
 
+def _concatenate(stacks: list[jax.Array]) -> jax.Array:
+    if len(stacks) <= _MOST_OPERANDS:
+        return jnp.concatenate(stacks)
+    # In one axis and then in two, or XLA would make one concatenation of them again.
+    rest = stacks[0].shape[1:]
+    flat = (jnp.concatenate(some, axis=None) for some in even_parts(stacks, _MOST_OPERANDS))
+    return _concatenate([x.reshape(-1, *rest[-1:]) for x in flat]).reshape(-1, *rest)
+
+
 def _on_team(
     team: Team, leaves: Sequence[Leaf], batches: Sequence[Sequence[jax.Array]], call: Call
 ) -> Iterator[Sequence[jax.Array]]:
@@ -122,7 +134,7 @@ def run(
     def joined(share: _Share, given: Mapping[int, Any]) -> Iterator[jax.Array]:
         for i, axes in enumerate(share.leaf.work.batch_axes):
             stacks = ((primitive.to_batch(given[n][i], axes), some) for n, some in share.members)
-            yield jnp.concatenate([x[some.start : some.stop] for x, some in stacks])
+            yield _concatenate([x[some.start : some.stop] for x, some in stacks])
 
     # In the order of the tree, in which XLA will ask for the results.
     for shares in sorted(_rounds(leaves, sizes, in_order), key=lambda x: x[0].members[0][0]):

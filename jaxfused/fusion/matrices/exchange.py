@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfused.fusion.matrices.rounds import Part
+from jaxfused.fusion.matrices.rounds import Part, team_size
 from jaxfused.pallas.multi_tensor.tiling import BUFFER_ALIGNMENT_BYTES
 
 Names = tuple[Hashable, ...]
@@ -69,8 +69,7 @@ class Team:
 
     @property
     def size(self) -> int:
-        busy, sizes = sum(x.devices for x in self.parts), range(0, self._all + 1, self.shards)
-        return next(n for n in sizes if n >= busy and self._all % n == 0)
+        return team_size(self.parts, self._all, self.shards)
 
     @property
     def rank(self) -> jax.Array:

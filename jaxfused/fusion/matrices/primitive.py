@@ -39,8 +39,8 @@ class Products(enum.Enum):
     UNKNOWN = enum.auto()  # It may keep only 8, as a TPU does.
 
 
-class BatchFunction(Protocol):
-    """It must be hashable, and equal to another only if that computes the same."""
+class BatchFunction(Hashable, Protocol):
+    """It may equal another only if that computes the same."""
 
     def __call__(
         self, arrays: Sequence[jax.Array], shared: Sequence[jax.Array], products: Products
@@ -120,7 +120,7 @@ def _result_dtypes(
     fn: BatchFunction, batch: Any, shared: Any, products: Products
 ) -> tuple[np.dtype, ...]:
     with types.unchecked():
-        results = jax.eval_shape(lambda *args: fn(*args, products), batch, shared)
+        results = jax.eval_shape(lambda x, y: fn(x, y, products), batch, shared)
     return tuple(x.dtype for x in results)
 
 

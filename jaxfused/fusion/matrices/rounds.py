@@ -80,6 +80,12 @@ def plan(kinds: Sequence[Kind], devices: int, *, in_order: bool) -> list[Round]:
     return [*full, *_mixed_rounds(kinds, devices)]
 
 
+def team_size(parts: Sequence[Part], devices: int, shards: int) -> int:
+    """The fewest devices that hold a round and all shards, if the others form equal teams."""
+    busy = sum(part.devices for part in parts)
+    return next(n for n in range(shards, devices + 1, shards) if n >= busy and devices % n == 0)
+
+
 def leaves_of(part: Part, kind: Kind) -> range:
     """Among those of its kind."""
     return range(part.matrices.start // kind.stack, (part.matrices.stop - 1) // kind.stack + 1)

@@ -154,10 +154,19 @@ def test_the_llama_learns_as_with_optax_and_its_memory_is_written(monkeypatch, t
     options = [f"--{name}={size}" for name, size in sizes.items()]
     memory.main(["--optimizer", "sgd", "--jobs=1", *options, "--json", str(tmp_path / "out.json")])
     report = json.loads((tmp_path / "out.json").read_text())
-    assert report["model"] == sizes
+    assert report["model"].items() >= sizes.items()
     assert [x > 0 for x in report["temporary_bytes"]["sgd"].values()] == [True, True]
     (params, _), _ = llama.Llama().types(optax.identity())
     assert 2 * optax.tree.size(params) // 10**6 == 4023
+
+
+def test_the_scanned_llama_learns_with_muon_as_with_optaxs(monkeypatch, capsys):
+    model = llama.Llama(2, 50, 256, 8, texts=2, dtype="float32", scanned=True)
+    monkeypatch.setitem(
+        cases.CASES, "small", cases.LoopCase(model.training, workloads.muon_on_layers)
+    )
+    bench.main(["small", *QUICK])  # It exits if the losses differ.
+    assert re.search("small +jaxfused", capsys.readouterr().out)
 
 
 def test_compile_times_are_written_by_stage(monkeypatch, tmp_path):

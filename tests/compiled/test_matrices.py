@@ -42,7 +42,7 @@ def lower(devices, name):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_eight_gpus_run_the_products_kernel_between_two_collectives(name):
     compiled = compile_for("sm_90", lower, name, count=8)
-    assert compiled.report.symmetric_products == 5 and not compiled.warnings
+    assert compiled.report.symmetric_products == 6 and not compiled.warnings
     found = re.findall(
         r"= .*? (all-to-all|all-gather|collective-permute)(?:-start)?\(", compiled.text
     )

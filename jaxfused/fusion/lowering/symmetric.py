@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
 
 from jaxfused._types import Jaxpr, MlirValue, Operand
 from jaxfused.fusion import report
@@ -52,10 +53,10 @@ def symmetric_product(
 
 
 def split_product(
-    x: jax.Array, y: jax.Array, weight: jax.Array, addends: Sequence[jax.Array]
+    x: jax.Array, y: jax.Array, scale: ArrayLike, weight: ArrayLike, addends: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """`x @ y + weight * sum(addends)` in two parts: its rounded value, and what that leaves."""
-    return _product(Form.SPLIT, x, y, jnp.array([1, 0, weight], jnp.float32), *addends)
+    """`scale * x @ y + weight * sum(addends)` in two parts: as it is rounded, and the rest."""
+    return _product(Form.SPLIT, x, y, jnp.array([scale, 0, weight], jnp.float32), *addends)
 
 
 def _evaluate(*operands: Operand, jaxpr: Jaxpr, **_: object) -> list[jax.Array]:

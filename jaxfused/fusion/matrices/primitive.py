@@ -234,6 +234,11 @@ def _batch(
     axis: Any, operands: Sequence[Operand], dims: Sequence[int | None], **params: Any
 ) -> tuple[list[Any], list[int | None]]:
     """The members of a `vmap` are one more axis of each stack."""
+    if axis.size == 0:
+        results = jax.vmap(functools.partial(leaf_by_leaf, **params), tuple(dims), axis_size=0)(
+            *operands
+        )
+        return results, [0] * len(results)
     works, (_, shared_dims, leaf_dims) = params["works"], unpack(dims, params["works"])
     token, shared, leaves = unpack(operands, works)
     unshared = len(shared) * any(dim is not None for dim in shared_dims)

@@ -62,9 +62,8 @@ def combine(form: Form, product: jax.Array, factors: jax.Array, *addends: jax.Ar
 
 def split(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     """`x` rounded to a narrower dtype, and what that leaves."""
-    limits = jnp.finfo(dtype)
-    # Not a cast there and back, which XLA may drop.
-    high = lax.reduce_precision(x, limits.nexp, limits.nmant)
+    # Not a cast there and back, which XLA may drop. With `x`'s own range, or subnormals become 0.
+    high = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
     return [high.astype(dtype), (x - high).astype(dtype)]
 
 

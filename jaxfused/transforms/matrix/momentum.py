@@ -1,6 +1,6 @@
 """Orthogonalized momentum, the first link of Muon and its variants."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import NamedTuple
 
 import jax
@@ -35,6 +35,8 @@ class Settings(NamedTuple):
     preconditioning: str
     ns_dtype: np.dtype | None
     axis_names: tuple[Hashable, ...] | None
+    # Whether a later link scales up the smallest neurons, which pairs in bfloat16 would lose.
+    needs_range: bool = False
 
 
 def checked(
@@ -59,7 +61,7 @@ def checked(
     ns_dtype = hyperparameters.storage_dtype("ns_dtype", ns_dtype)
     if ns_dtype is not None and ns_dtype.name not in ("bfloat16", "float32", "float64"):
         raise ValueError(f"`ns_dtype` must be bfloat16, float32 or float64, but is {ns_dtype}.")
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list | Set) else (axis_name,)
     return Settings(
         ns_steps=(steps := coefficients.checked_steps(ns_steps)),
         ns_coeffs=coefficients.checked_coeffs(ns_coeffs, steps),
@@ -99,13 +101,15 @@ def _iteration_dtype(settings: Settings, direction: jax.Array, grad: Leaf, mu: L
         return direction.dtype
     if settings.ns_dtype is not None:
         return settings.ns_dtype
-    return mu.dtype if precision.dtype_of(grad) == mu.dtype == jnp.bfloat16 else direction.dtype
+    is_narrow = precision.dtype_of(grad) == mu.dtype == jnp.bfloat16 and not settings.needs_range
+    return mu.dtype if is_narrow else direction.dtype
 
 
 def _iteration(settings: Settings, dtype: np.dtype, steps: int | jax.Array) -> Iteration:
     chosen = jax.default_matmul_precision.value
     may_pair = coefficients.are_standard(settings.ns_coeffs) and not str(chosen).startswith("BF16")
     may_pair &= settings.preconditioning == "frobenius"
+    may_pair &= not (settings.needs_range and dtype == jnp.bfloat16)
     return Iteration(
         newton_schulz.Method(dtype, settings.preconditioning, may_pair),
         steps if isinstance(steps, int) else None,

@@ -10,8 +10,8 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxfused import fusion
-from jaxfused._types import Mask, Params, PyTree, Transformation, Updates
+from jaxfused import _trees, fusion
+from jaxfused._types import Mask, Params, PyTree, State, Transformation, Updates
 from jaxfused.transforms import adam
 from jaxfused.transforms.common import chains, hyperparameters, precision
 from jaxfused.transforms.common.norms import AxisName
@@ -79,10 +79,11 @@ def _by_shape(consistent_rms: ArrayLike | None, matrices: Views) -> optax.Gradie
         factor = max(view.fan_in, view.fan_out) ** 0.5 * hyperparameters.widen(consistent_rms)
         return jnp.asarray(factor).astype(x.dtype) * x
 
-    def update(updates: Updates, params: Params) -> Updates:
-        return jax.tree.map_with_path(scaled, updates)
+    def update(updates: Updates, state: State, params: Params = None) -> tuple[Updates, State]:
+        _trees.check_state(state, not jax.tree.leaves(state), "`muon`")
+        return jax.tree.map_with_path(scaled, updates), state
 
-    return optax.stateless(update)
+    return optax.GradientTransformation(optax.identity().init, update)
 
 
 @fusion.optimizer

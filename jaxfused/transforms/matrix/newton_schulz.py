@@ -21,7 +21,10 @@ _FLOOR = 1e-8  # optax's, for the divisors of "aol" and "schatten".
 # Two steps on the Gram matrix trade two long products for three square ones.
 _OBLONG = 2
 _SHORTEST_IN_PAIRS = 256  # With a shorter side, pairs in float16 can be 1% off, and save little.
-_SCALE = 2.0**13  # Keeps float16's low part clear of subnormals, and leaves room for entries of 8.
+# These keep small rows and columns clear of float16's subnormals. The first is for the iterate and
+# the result, and leaves room for entries of 8. The second is for squares, whose entries reach 12.
+SCALE = 2.0**13
+_SQUARE_SCALE = 2.0**11
 _GRAM = {False: "bik,bjk->bij", True: "bki,bkj->bij"}  # By whether a matrix is tall.
 _SQUARES = "bik,bkj->bij"
 
@@ -52,7 +55,8 @@ class _Wide:
     def start(self, x: jax.Array) -> jax.Array:
         return x
 
-    result = start
+    def result(self, x: jax.Array) -> jax.Array:
+        return SCALE * x
 
     def gram(self, x: jax.Array) -> jax.Array:
         return jnp.einsum(_GRAM[self.tall], x, jnp.conj(x))
@@ -78,12 +82,13 @@ class _Narrow:
     dtype: np.dtype
 
     def start(self, x: jax.Array) -> jax.Array:
-        return x.astype(self.dtype)
+        return (SCALE * x).astype(self.dtype)
 
-    result = start
+    def result(self, x: jax.Array) -> jax.Array:
+        return x
 
     def gram(self, x: jax.Array) -> jax.Array:
-        return _product(_GRAM[self.tall], x, x)
+        return _product(_GRAM[self.tall], x, x, scale=SCALE**-2)
 
     def factor(self, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
         return symmetric_product(_SQUARES, gram, gram, jnp.roll(coeffs, 1), gram)
@@ -101,39 +106,37 @@ class _Narrow:
 class _Split:
     """`_Wide` on float16 products, whose operands have the 11 bits that a GPU keeps of float32.
 
-    The iterate is `_SCALE * X` as the sum of a high and a low part, and products take the high one.
+    The iterate is the sum of a high and a low part, and products take the high one.
     """
 
     tall: bool
 
     def start(self, x: jax.Array) -> _Iterate:
-        return split(_SCALE * x, np.dtype(np.float16))
+        return split(SCALE * x, np.dtype(np.float16))
 
     def result(self, x: _Iterate) -> jax.Array:
-        return x[0] * (1 / _SCALE)
+        return x[0]
 
     def gram(self, x: _Iterate) -> jax.Array:
-        return _product(_GRAM[self.tall], x[0], x[0], scale=_SCALE**-2)
+        return _product(_GRAM[self.tall], x[0], x[0], scale=_SQUARE_SCALE / SCALE**2)
 
     def factor(self, gram: jax.Array, coeffs: jax.Array) -> _Factor:
-        return coeffs[0], _product(_SQUARES, gram, gram, gram, scale=coeffs[2], weight=coeffs[1])
+        a, b, c = coeffs
+        return a, _product(_SQUARES, gram, gram, gram, scale=c / _SQUARE_SCALE, weight=b)
 
     def times(self, factor: _Factor, square: jax.Array) -> jax.Array:
-        return _product(_SQUARES, factor[1], square, square, weight=factor[0])
+        a, rest = factor
+        return _product(_SQUARES, rest, square, square, scale=1 / _SQUARE_SCALE, weight=a)
 
     def both(self, first: _Factor, second: _Factor) -> _Factor:
         """The steps of a pair have the same `a`."""
-        a, squares = first[0], (first[1], second[1])
-        return a * a, _product(_SQUARES, *squares, *squares, weight=a)
+        a, rests = first[0], (first[1], second[1])
+        return a * a, _product(_SQUARES, *rests, *rests, scale=1 / _SQUARE_SCALE, weight=a)
 
     def apply(self, factor: _Factor, x: _Iterate) -> _Iterate:
-        operands = (x[0], factor[1]) if self.tall else (factor[1], x[0])
-        return split_product(*operands, factor[0], x)
-
-    def last_step(self, x: _Iterate, gram: jax.Array, coeffs: jax.Array) -> jax.Array:
-        """No later step amplifies its rounding, so it needs no low part."""
-        narrow = _Narrow(self.tall, gram.dtype)
-        return self.result([narrow.apply(narrow.factor(gram, coeffs), x[0])])
+        a, rest = factor
+        operands = (x[0], rest) if self.tall else (rest, x[0])
+        return split_product(*operands, 1 / _SQUARE_SCALE, a, x)
 
 
 _Algebra = _Wide | _Narrow | _Split
@@ -193,7 +196,7 @@ def _rescaled(
     rows = lax.rsqrt(jnp.maximum(size, floor)).astype(x.dtype)
     x, gram = x * (rows.mT if algebra.tall else rows), gram * rows * rows.mT
     first = algebra.start(x)
-    return first, gram.astype(jax.tree.leaves(first)[0].dtype)
+    return first, gram.astype(first.dtype) if measure is algebra else algebra.gram(first)
 
 
 def _algebra(dtype: np.dtype, tall: bool, *, in_pairs: bool) -> _Algebra:
@@ -212,7 +215,7 @@ def iterate(
     eps: jax.Array,
     method: Method,
 ) -> jax.Array:
-    """The result for each matrix `x[i] / inverse[i]`, where `x[i]` has a norm of at most 1.
+    """`SCALE` times the result for each matrix `x[i] / inverse[i]`. `x[i]` has a norm of at most 1.
 
     `coeffs` is one row `(a, b, c)` for all `steps`, or rows for one step each, of which the last
     is repeated. The result has the dtype of the products.
@@ -233,7 +236,5 @@ def iterate(
     rows, at_once = [table[min(i, len(table) - 1)] for i in range(steps)], 1 + in_pairs
     for i in range(0, steps, at_once):
         gram = algebra.gram(iterate) if i else gram
-        if isinstance(algebra, _Split) and i == steps - 1:
-            return algebra.last_step(iterate, gram, rows[i])
         iterate = _advance(algebra, iterate, gram, rows[i : i + at_once])
     return algebra.result(iterate)

@@ -128,7 +128,7 @@ def normuon(
         adam_learning_rate: As in `muon`.
         muon_weight_dimension_numbers: As in `muon`. The neurons lie along the output axes.
         consistent_rms: The root mean square of each `s * O / sqrt(nu)`. The paper's is 0.2.
-        ns_dtype: As in `muon`.
+        ns_dtype: As in `muon`, but bfloat16 is never the default, and gains no speed.
         axis_name: As in `muon`.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
@@ -155,7 +155,7 @@ def normuon(
         preconditioning,
         ns_dtype,
         axis_name,
-    )
+    )._replace(needs_range=True)
     others = muon.AdamW(adam_b1, adam_b2, adam_eps_root, adam_weight_decay, adam_learning_rate)
     decay = chains.WeightDecay(weight_decay, weight_decay_mask)
     scaling = functools.partial(_by_neuron, beta2, eps, consistent_rms)

@@ -100,4 +100,5 @@ def orthogonalize(
         fn, axes = _Batch(iteration, view.of_one), (view.batch_axes, *[()] * len(factors))
         works.append(fusion.Work(fn, axes, (x.dtype,), cost=short * short * (long + short)))
         leaves.append([narrowed(x, iteration), *factors])
-    return [x for (x,) in fusion.each_matrix(works, leaves, shared, axis_names)]
+    results = fusion.each_matrix(works, leaves, shared, axis_names)
+    return [x * (1 / newton_schulz.SCALE) for (x,) in results]

@@ -50,7 +50,7 @@ LARGE = jax.ShapeDtypeStruct((1920, 1984), "float32")  # 120 tiles
         ((4096, 1920), {"ns_steps": 5}, 14),
         ((1792, 1984), {}, 0),
         ((1900, 2001), {}, 2),
-        (LARGE.shape, {"ns_dtype": None, "ns_steps": 2}, 5),
+        (LARGE.shape, {"ns_dtype": None, "ns_steps": 2}, 6),
         (LARGE.shape, {"ns_dtype": "float32"}, 0),
         (LARGE.shape, {"implementation": "xla"}, 0),
     ],

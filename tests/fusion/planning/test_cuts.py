@@ -6,7 +6,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxfused import _intrinsics
+from jaxfused import fusion
 from jaxfused.fusion.planning import shards
 from jaxfused.fusion.planning.cuts import AT_THE_START, MOST_WAITING_BYTES, Arrival
 from tests.support.planning import array, plan_of
@@ -69,9 +69,13 @@ def test_the_limit_is_on_the_bytes_of_one_device():
 
 
 def test_what_goes_into_one_batch_is_stored_by_one_launch():
-    batch = _intrinsics.opaque(lambda x, y: x @ y)
+    def double(arrays, shared, products):
+        return [2 * arrays[0]]
 
-    def fn(a, b, c, d):
-        return batch(lax.sin(a), lax.sin(c)), batch(lax.sin(b), lax.sin(d))
+    def fn(*leaves):
+        works = [
+            fusion.Work(double, ((),), (x.dtype,), cost=1 + i % 2) for i, x in enumerate(leaves)
+        ]
+        return fusion.each_matrix(works, [[lax.sin(x)] for x in leaves], [])
 
     assert parts(plan_of(fn, *[array(HALF)] * 4), 0) == [[0, 2], [1, 3]]

@@ -6,7 +6,6 @@ import pytest
 from jax import lax
 
 import jaxfused
-from jaxfused import _intrinsics
 from jaxfused.fusion.planning import classify
 from jaxfused.fusion.planning.graph import find_leaves
 from tests.support.planning import array, classified, graph_of, names
@@ -32,9 +31,9 @@ def test_a_call_is_inlined(call):
     assert (sin.inputs, cos.inputs, graph.outputs) == (graph.inputs, sin.outputs, cos.outputs)
 
 
-def test_an_opaque_call_and_one_that_asked_for_xla_stay_whole():
-    opaque, on_xla = _intrinsics.opaque(lax.sin), jaxfused.fuse_fn(lax.cos, implementation="xla")
-    assert names(plain_graph(lambda x: on_xla(opaque(x)), X)) == ["opaque", "jaxfused"]
+def test_a_call_that_asked_for_xla_stays_whole():
+    on_xla = jaxfused.fuse_fn(lax.cos, implementation="xla")
+    assert names(plain_graph(lambda x: on_xla(lax.sin(x)), X)) == ["sin", "jaxfused"]
 
 
 def test_equal_expressions_are_merged_even_across_a_call():

@@ -68,9 +68,9 @@ def test_every_element_is_exact_in_two_parts(kernels, few_tiles, sizes):
     (batch, rows, columns, length), rng = sizes, np.random.default_rng(0)
     x, y = (rng.integers(-2, 3, (batch, *s)) for s in [(rows, length), (length, columns)])
     addends = [rng.integers(-1024, 1024, (batch, rows, columns)) / n for n in (1, 16)]
-    expected = np.float32(x) @ np.float32(y) + 3 * sum(addends)  # It has 17 bits.
+    expected = np.float32(x) @ np.float32(y) / 2 + 3 * sum(addends)  # It has 17 bits.
     x, y, *addends = (jnp.asarray(np.float16(array)) for array in (x, y, *addends))
-    args = x, y, jnp.float32(3), addends
+    args = x, y, 0.5, 3.0, addends
     run = kernels.compile(split_product, *args, launches=0)
     assert kernels.products == 1
     for _ in range(3):

@@ -99,7 +99,7 @@ def test_idle_replicas_send_nothing(emulated):
     assert meshes.elements_moved(step) == 2 * math.prod(WIDE)
 
 
-@pytest.mark.parametrize(("axis_name", "ways"), [("model", 2), ((), 1), (["data"], 4)], ids=str)
+@pytest.mark.parametrize(("axis_name", "ways"), [("model", 2), ((), 1), ({"data"}, 4)], ids=str)
 def test_replicas_share_only_along_the_named_axes(emulated, axis_name, ways):
     mesh, layout = meshes.grid(AxisType.Auto), LAYOUTS["replicated"][0]
     step, args, (params, grads) = compiled_on(mesh, muon(axis_name=axis_name), layout)

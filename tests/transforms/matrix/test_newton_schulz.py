@@ -93,7 +93,7 @@ def four_kinds(rows, columns):
 
 @pytest.mark.parametrize(
     ("shape", "products"),
-    [((16, 64), 0), ((256, 256), 14), ((256, 1024), 16), ((1001, 250), 16)],
+    [((16, 64), 0), ((256, 256), 15), ((256, 1024), 17), ((1001, 250), 17)],
     ids=str,
 )
 def test_the_default_is_within_one_percent_at_any_scale(kernels, few_tiles, shape, products):
@@ -101,7 +101,7 @@ def test_the_default_is_within_one_percent_at_any_scale(kernels, few_tiles, shap
     grads /= np.linalg.norm(grads, axis=(1, 2), keepdims=True)
     run = kernels.compile(orthogonalized(muon_weight_dimension_numbers=STACK), grads)
     assert kernels.products == products
-    for scale in np.float32([1e-11, 1e-6, 1, 1e36]):
+    for scale in np.float32([1e-13, 1e-6, 1, 1e36]):
         for got, expected in zip(
             run(scale * grads), ref.numpy_newton_schulz(scale * grads), strict=True
         ):
@@ -151,8 +151,8 @@ def test_polar_express_is_as_exact_by_default_as_optaxs_products(kernels, few_ti
     for x, got in zip(np.float64(grads), kernels.run(run, grads), strict=True):
         expected = ref.numpy_newton_schulz(x, POLAR_EXPRESS[:5], margin=1.01)
         theirs = with_tf32(x / np.linalg.norm(x) / 1.01, POLAR_EXPRESS[:5])
-        # The last step's rounding to float16 adds up to a thousandth.
-        assert distance(got, expected) < 1.5 * distance(theirs, expected) + 1e-3
+        # The result's own rounding to float16 is 2e-4.
+        assert distance(got, expected) < 1.5 * distance(theirs, expected) + 2e-4
 
 
 @pytest.mark.parametrize("preconditioning", ["spectral", "aol", "schatten"])
@@ -295,6 +295,10 @@ def test_the_products_suit_the_platform_and_the_precision_of_the_trace(
 def test_a_cpu_has_float32s_numbers():
     grads = list(ref.draw(SHAPES).values())
     ref.assert_close(jax.jit(orthogonalized())(grads), list(map(ref.numpy_newton_schulz, grads)))
+
+
+def test_a_vmap_may_have_no_members():
+    assert jax.jit(jax.vmap(orthogonalized()))(jnp.ones((0, 4, 4))).shape == (0, 4, 4)
 
 
 def test_members_of_a_vmap_may_differ_in_coefficients(kernels):

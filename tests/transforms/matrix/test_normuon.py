@@ -63,6 +63,25 @@ def test_follows_the_paper_on_the_kernels(backend, rms):
     assert not backend.planned or not backend.not_fused
 
 
+@pytest.mark.parametrize("shape", [(1024, 256), (256, 1024), (96, 96)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "ns_dtype", "bound"),
+    [("float32", None, 0.01), ("bfloat16", None, 0.01), ("float32", "bfloat16", 0.03)],
+)
+def test_nearly_dead_neurons_get_their_whole_step(
+    kernels, few_tiles, shape, dtype, ns_dtype, bound
+):
+    """They are scaled up, and so is anything that float16 makes of them."""
+    noise = np.random.default_rng(0).normal(size=shape)
+    grads = jnp.asarray(
+        (noise * np.geomspace(1e-12, 1e3, shape[1]).clip(max=1)).astype(jnp.dtype(dtype))
+    )
+    with jax.default_matmul_precision(None):
+        got, _ = kernels.train(jaxfused.normuon(1.0, ns_dtype=ns_dtype), 0 * grads, [grads])
+    expected = numpy_normuon(0 * noise, [grads], 1.0)
+    assert np.linalg.norm(np.float64(got) - expected) < bound * np.linalg.norm(expected)
+
+
 def test_neurons_are_along_the_output_axes():
     params, gradients = uneven([(12, 5)])
     (p,), grads = params.values(), [g["leaf0000"] for g in gradients]
@@ -100,6 +119,8 @@ def test_bad_input_is_named():
     x = jnp.ones((2, 2))
     with pytest.raises((ValueError, TypeError), match="`normuon`"):
         jaxfused.normuon(0.1).update(x, jaxfused.muon(0.1).init(x), x)
+    with pytest.raises((ValueError, TypeError), match="`muon`"):
+        jaxfused.muon(0.1).update(x, jaxfused.normuon(0.1).init(x), x)
 
 
 VARIANTS = {

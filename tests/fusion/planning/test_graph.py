@@ -33,7 +33,7 @@ def test_a_call_is_inlined(call):
 
 def test_a_call_that_asked_for_xla_stays_whole():
     on_xla = jaxfused.fuse_fn(lax.cos, implementation="xla")
-    assert names(plain_graph(lambda x: on_xla(lax.sin(x)), X)) == ["sin", "jaxfused"]
+    assert names(plain_graph(lambda x: on_xla(x) + 1, X)) == ["jaxfused", "add"]
 
 
 def test_equal_expressions_are_merged_even_across_a_call():

@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jaxfused._types import Atom, Equation, Jaxpr
+from jaxfused.fusion.matrices import primitive as matrices
 from jaxfused.fusion.planning import shards
 from jaxfused.fusion.planning.graph import UnionFind
 from jaxfused.fusion.planning.shards import Evidence, Hint, Placement
@@ -75,6 +76,8 @@ class _Ties:
                 self._join((v, eqn.outvars[0]) for v in eqn.invars)
             elif name in _IDENTITIES and not hints:
                 self._join(zip(eqn.invars, eqn.outvars, strict=True))
+            elif eqn.primitive is matrices.matrices_p:
+                self._join(matrices.replacements(eqn))
             for inner in jaxprs.bodies(eqn):
                 self.holds_fused |= name == "jaxfused" or found[inner].holds_fused
                 if name != "shard_map":

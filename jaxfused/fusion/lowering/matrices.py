@@ -67,17 +67,30 @@ def _splits(ctx: mlir.LoweringRuleContext) -> tuple[AbstractMesh | None, list[_S
     ]
 
 
-def _agreed(work: Work, splits: Sequence[_Splits]) -> list[_Splits]:
-    """Every stack is split as the first, and a matrix's state over the same axes or none."""
+def _agreed(
+    work: Work, avals: Sequence[Aval], splits: Sequence[_Splits], sizes: Mapping[Hashable, int]
+) -> list[_Splits]:
+    """All follow the array with most shards, or the largest of those, which then stays in place.
 
-    def within(own: _Splits, batch_axes: primitive.Axes) -> set[Hashable]:
-        return {name for i in primitive.other_axes(len(own), batch_axes) for name in own[i]}
+    Their stacks are split as its stack is, and their matrices over the same axes or none.
+    """
 
-    stack, agreed = [splits[0][i] for i in work.batch_axes[0]], []
-    for own, axes in zip(splits, work.batch_axes, strict=True):
-        keeps = within(own, axes) == within(splits[0], work.batch_axes[0])
-        of_stack = dict(zip(axes, stack, strict=True))
-        agreed.append(tuple(of_stack.get(i, x if keeps else ()) for i, x in enumerate(own)))
+    def weight(i: int) -> tuple[int, int]:
+        return math.prod(sizes[x] for x in itertools.chain(*splits[i])), avals[i].size
+
+    lead = max(range(len(avals)), key=weight)
+    stack = [splits[lead][i] for i in work.batch_axes[lead]]
+    names = [x for x in itertools.chain(*splits[lead]) if x not in itertools.chain(*stack)]
+    agreed = []
+    for aval, own, axes in zip(avals, splits, work.batch_axes, strict=True):
+        rest = primitive.other_axes(aval.ndim, axes)
+        within = [tuple(x for x in own[i] if x in names) for i in rest]
+        if any(own):
+            within = shards.refined(within, [aval.shape[i] for i in rest], names, sizes)
+        if sum(map(len, within)) < len(names):
+            within = [()] * len(rest)
+        by_axis = dict(zip(axes + rest, stack + within, strict=True))
+        agreed.append(tuple(by_axis[i] for i in range(aval.ndim)))
     return agreed
 
 
@@ -106,10 +119,11 @@ def _leaf(
         shapes.append(tuple(n // way for n, way in zip(aval.shape, ways, strict=True)))
         within = tuple(own[i] for i in primitive.other_axes(aval.ndim, axes))
         pieces.append(Piece(primitive.batch_shape(shapes[-1], axes)[1:], within))
-    taken = {*itertools.chain(*splits[0]), *work.varying}
+    taken = {*jax.tree.leaves(splits), *work.varying}
+    splitting = jax.tree.leaves([x.splits for x in pieces])
     team = batches.TeamAxes(
         copying=tuple(name for name in sharing if name not in taken),
-        splitting=tuple(name for name in sizes if name in itertools.chain(*pieces[0].splits)),
+        splitting=tuple(name for name in sizes if name in splitting),
     )
     return batches.Leaf(
         work, team, tuple(shapes), tuple(pieces), tuple(x.dtype for x in avals), dtypes
@@ -132,7 +146,8 @@ def _lower(
         plainly = functools.partial(primitive.leaf_by_leaf, works=works, products=products)
         return mlir.lower_fun(plainly)(ctx, *args)
     _, shared, avals = primitive.unpack(ctx.avals_in, works)
-    agreed = list(map(_agreed, works, primitive.unpack(splits, works).leaves))
+    found = primitive.unpack(splits, works).leaves
+    agreed = list(map(functools.partial(_agreed, sizes=mesh.shape), works, avals, found))
     leaves = [
         _leaf(work, x, own, sharing, mesh.shape, primitive.result_dtypes(work, x, shared, products))
         for work, x, own in zip(works, avals, agreed, strict=True)

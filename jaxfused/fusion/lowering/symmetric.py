@@ -41,6 +41,11 @@ def _product(form: Form, *operands: jax.Array) -> list[jax.Array]:
     return product_p.bind(*operands, jaxpr=jaxpr, form=form, route=Route(None))
 
 
+def suits_symmetric_kernel(formula: str, x: jax.Array) -> bool:
+    """For the product of `x` with itself."""
+    return symmetric.suits_kernel(Form(formula), x, x)
+
+
 def symmetric_product(
     formula: str, x: jax.Array, y: jax.Array, factors: jax.Array, *addends: jax.Array
 ) -> jax.Array:

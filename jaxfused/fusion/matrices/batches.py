@@ -67,7 +67,8 @@ def _rounds(
     for company in companies.values():
         kinds, alike = list[rounds.Kind](), list(company.items())
         for leaf, numbers in alike:
-            size_bytes = math.prod(leaf.pieces[0].whole_shape(sizes)) * leaf.dtypes[0].itemsize
+            arrays = zip(leaf.pieces, leaf.dtypes, strict=True)
+            size_bytes = max(math.prod(x.whole_shape(sizes)) * t.itemsize for x, t in arrays)
             kinds.append(rounds.Kind(len(numbers), leaf.stack, leaf.work.cost, size_bytes))
         devices = math.prod(sizes[name] for names in alike[0][0].team for name in names)
         for parts in rounds.plan(kinds, devices, in_order=in_order):

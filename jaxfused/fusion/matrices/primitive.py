@@ -10,7 +10,7 @@ import enum
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
@@ -20,7 +20,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
-from jaxfused._types import Aval, Operand
+from jaxfused._types import Atom, Aval, Equation, Operand
 from jaxfused.fusion.route import Route
 from jaxfused.internals import types
 
@@ -84,6 +84,13 @@ def results_by_leaf(results: Sequence[T], works: Sequence[Work]) -> list[list[T]
     return _cut(results[1:], (len(work.dtypes) for work in works))
 
 
+def replacements(eqn: Equation) -> Iterator[tuple[Atom, Atom]]:
+    """Each operand that gets a new value, with that value."""
+    works = eqn.params["works"]
+    pairs = zip(unpack(eqn.invars, works).leaves, results_by_leaf(eqn.outvars, works), strict=True)
+    return (pair for arrays, results in pairs for pair in zip(arrays, results, strict=False))
+
+
 def other_axes(rank: int, batch_axes: Axes) -> Axes:
     return tuple(i for i in range(rank) if i not in batch_axes)
 
@@ -129,6 +136,8 @@ def each_matrix(
     leaves: Sequence[Sequence[jax.Array]],
     shared: Sequence[jax.Array],
     axis_names: tuple[Hashable, ...] | None = None,
+    *,
+    in_order: bool = True,
 ) -> list[list[jax.Array]]:
     """For each leaf, the results of its work on each of its matrices.
 
@@ -141,6 +150,7 @@ def each_matrix(
         shared: Small arrays that every batch gets.
         axis_names: The axes of the mesh along which replicas share the work. By default all but
             those of a `shard_map` or `pmap`. An axis that splits a matrix always shares.
+        in_order: Whether leaves may come one by one, as gradients do. If not, batches are larger.
     """
     if not works:
         return []
@@ -152,7 +162,7 @@ def each_matrix(
             missing = tuple(varying - types.varying(x))
             operands.append(lax.pcast(x, missing, to="varying") if missing else x)
     params = {"works": tuple(typed), "axis_names": axis_names, "route": Route(None)}
-    results = matrices_p.bind(np.int32(0), *shared, *operands, **params, in_order=True)
+    results = matrices_p.bind(np.int32(0), *shared, *operands, **params, in_order=in_order)
     return results_by_leaf(results, works)
 
 

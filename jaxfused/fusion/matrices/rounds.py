@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxfused._trees import even_parts
 
-# Of a batch's first array. It takes about three times that. Larger batches fill a card more evenly,
+# Of a batch's largest array. It takes a few times that. Larger batches fill a card more evenly,
 # but where gradients come layer by layer, they hold several hundred MB more of them than optax.
 _IN_ORDER_BYTES = 2**27
 _AT_ONCE_BYTES = 2**29

@@ -57,6 +57,12 @@ def is_aligned(value: Value) -> bool:
     return False
 
 
+def may_share_a_buffer(value: Value) -> bool:
+    """With other leaves' results. XLA would copy it out before a kernel could overwrite it."""
+    node = value.node
+    return node is not None and node.name == MATRICES and len(node.eqn.params["works"]) > 1
+
+
 def _devices(eqn: Equation, placement: shards.Placement | None) -> int:
     """How many may share the work."""
     mesh = placement.mesh if placement else types.mesh_of(var.aval for var in eqn.invars)
@@ -85,9 +91,9 @@ def _rounds_apart(node: Node, cutter: cuts.Cutter, devices: int) -> Iterator[Nod
         alike[work, *((v.aval.shape, v.dtype) for v in arrays)].append(i)
     planned, in_order = [], False
     for numbers in alike.values():
-        work, first = works[numbers[0]], values.leaves[numbers[0]][0]
-        stack = work.count(first.aval.shape)
-        size_bytes = first.size // stack * first.dtype.itemsize
+        work, arrays = works[numbers[0]], values.leaves[numbers[0]]
+        stack = work.count(arrays[0].aval.shape)
+        size_bytes = max(x.size * x.dtype.itemsize for x in arrays) // stack
         planned.append(rounds.Kind(len(numbers), stack, work.cost, size_bytes))
         in_order |= len({cutter.latest(values.leaves[i]) for i in numbers}) > 1
     token, results = values.token, primitive.results_by_leaf(node.outputs, works)

@@ -72,6 +72,22 @@ def local_shape(shape: Sequence[int], sharding: NamedSharding | None) -> tuple[i
     )
 
 
+def refined(
+    splits: Sequence[tuple[Hashable, ...]],
+    shape: Sequence[int],
+    names: Iterable[Hashable],
+    sizes: Mapping[Hashable, int],
+) -> list[tuple[Hashable, ...]]:
+    """`dimensions` with these axes too, each on the first dimension that it divides, if any."""
+    splits = list(splits)
+    for name in names:
+        for i, (axes, n) in enumerate(zip(splits, shape, strict=True)):
+            is_free = sizes[name] > 1 and all(name not in x for x in splits)
+            if is_free and n % math.prod(sizes[x] for x in (*axes, name)) == 0:
+                splits[i] = (*axes, name)
+    return splits
+
+
 def count(sharding: NamedSharding | None) -> int:
     """The number of different shards."""
     return math.prod(sharding.mesh.shape[name] for name in axes_of(sharding)) if sharding else 1

@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,12 @@ from jaxfused.internals import types
 from jaxfused.transforms.common import misuse, precision
 
 AxisName = Hashable | Sequence[Hashable]
+
+
+def named_axes(axis_name: AxisName) -> tuple[Hashable, ...] | None:
+    if axis_name is None:
+        return None
+    return tuple(axis_name) if isinstance(axis_name, tuple | list | Set) else (axis_name,)
 
 
 def _size(name: Hashable) -> int:
@@ -99,9 +105,8 @@ def dtype_of(leaves: Sequence[Leaf]) -> np.dtype:
 
 def scaled_norm(leaves: Sequence[Leaf], axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
     """A power of two, and the norm of the leaves times it, which is in range."""
-    if axis_name is None:
+    if (names := named_axes(axis_name)) is None:
         return _scaled_norm(_replication(leaves), leaves)
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     shift, norm = _scaled_norm(_replication(leaves, names), leaves)
     return shift, fusion.watch.watched(norm, rule=misuse.ReplicationIsKnown(names))
 

@@ -1,6 +1,6 @@
 """Orthogonalized momentum, the first link of Muon and its variants."""
 
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from optax.contrib import MuonState
 
 from jaxfused import _trees
 from jaxfused._types import Leaf, Params, PyTree, State, Updates
-from jaxfused.transforms.common import hyperparameters, leafwise, precision
+from jaxfused.transforms.common import hyperparameters, leafwise, norms, precision
 from jaxfused.transforms.common.leafwise import Coefficients, Moment
 from jaxfused.transforms.common.norms import AxisName
 from jaxfused.transforms.matrix import coefficients, newton_schulz, orthogonalize
@@ -61,7 +61,6 @@ def checked(
     ns_dtype = hyperparameters.storage_dtype("ns_dtype", ns_dtype)
     if ns_dtype is not None and ns_dtype.name not in ("bfloat16", "float32", "float64"):
         raise ValueError(f"`ns_dtype` must be bfloat16, float32 or float64, but is {ns_dtype}.")
-    names = tuple(axis_name) if isinstance(axis_name, tuple | list | Set) else (axis_name,)
     return Settings(
         ns_steps=(steps := coefficients.checked_steps(ns_steps)),
         ns_coeffs=coefficients.checked_coeffs(ns_coeffs, steps),
@@ -72,7 +71,7 @@ def checked(
         adaptive=adaptive,
         preconditioning=preconditioning,
         ns_dtype=ns_dtype,
-        axis_names=None if axis_name is None else names,
+        axis_names=norms.named_axes(axis_name),
     )
 
 

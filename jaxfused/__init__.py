@@ -30,6 +30,8 @@ from jaxfused.transforms.lion import lion as lion
 from jaxfused.transforms.matrix.muon import muon as muon
 from jaxfused.transforms.matrix.muon import scale_by_muon as scale_by_muon
 from jaxfused.transforms.matrix.normuon import normuon as normuon
+from jaxfused.transforms.matrix.soap import scale_by_soap as scale_by_soap
+from jaxfused.transforms.matrix.soap import soap as soap
 from jaxfused.transforms.rmsprop import rmsprop as rmsprop
 from jaxfused.transforms.sgd import set_to_zero as set_to_zero
 from jaxfused.transforms.sgd import sgd as sgd

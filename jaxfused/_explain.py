@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import optax
+from jax.tree_util import keystr
 
 from jaxfused import _trees
 from jaxfused._types import Leaf, Operand, Params, PyTree, State, Updates
@@ -18,6 +19,7 @@ from jaxfused.fusion import checked, report
 from jaxfused.internals import jaxprs
 from jaxfused.pallas import devices, probe
 from jaxfused.transforms.matrix import split
+from jaxfused.transforms.matrix.soap import state as soap
 
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
 _TEXT_COLUMNS = (3, 4)
@@ -55,8 +57,8 @@ class Explanation:
         parameters: How many elements the launches update or, if they only sum, read.
         not_fused: What stays on plain XLA or costs extra, and why.
         runs_here: Whether this machine has a GPU on which the kernels work.
-        groups: For Muon, the paths of the leaves under "muon" and under "adam". Otherwise empty.
-        symmetric_products: How many of Muon's products take their own kernel on this machine's GPU.
+        groups: The paths of the leaves under "muon" or "soap", and under "adam". Otherwise empty.
+        symmetric_products: How many matrix products take their own kernel on this machine's GPU.
     """
 
     launches: tuple[report.LaunchFacts, ...]
@@ -93,7 +95,7 @@ class Explanation:
             )
         for name, paths in self.groups.items():
             listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
-            notes.append(f"{name.capitalize()} takes {listed}.")
+            notes.append(f"{'SOAP' if name == 'soap' else name.capitalize()} takes {listed}.")
         if self.symmetric_products:
             notes.append(f"A kernel does {self.symmetric_products} matrix products.")
         if self.launches and not self.runs_here:
@@ -169,6 +171,13 @@ def _makes_a_transformation(target: Any) -> bool:
     return "GradientTransformation" in str(inspect.signature(target).return_annotation)
 
 
+def _groups(tree: PyTree) -> dict[str, tuple[str, ...]]:
+    groups = split.groups_in(tree)
+    for name, path in soap.groups_in(tree):
+        groups[name] = (*groups.get(name, ()), keystr(path))
+    return groups
+
+
 def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """What a step lowers to on an NVIDIA GPU. Nothing is run, and no GPU is needed.
 
@@ -213,6 +222,6 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         found.parameters or sum(launch.elements for launch in found.launches),
         tuple(found.not_fused),
         runs_here=bool(devices.gpus()) and probe.failure() is None,
-        groups=split.groups_in(traced.args_info if is_tx else (args, kwargs)),
+        groups=_groups(traced.args_info if is_tx else (args, kwargs)),
         symmetric_products=found.symmetric_products,
     )

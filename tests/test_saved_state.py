@@ -16,6 +16,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from tests.support import references as ref
+from tests.support import soap
 from tests.support.backends import optax_step
 from tests.support.formats import smallest
 from tests.support.optimizers import OPTIMIZERS
@@ -75,7 +76,7 @@ def advance(tx, state, steps):
 
 
 def test_every_optimizer_has_a_saved_state():
-    missing = set(OPTIMIZERS) - {layout.split("_")[0] for layout in LAYOUTS}
+    missing = set(OPTIMIZERS) - {layout.split("_")[0] for layout in LAYOUTS} - {"soap"}
     assert not missing, f"Add {missing} to LAYOUTS."
 
 
@@ -185,6 +186,20 @@ def test_each_format_opens_with_each_library(library, number, tmp_path):
 def test_a_pickle_of_normuons_state_finds_its_class():
     tx, state = LAYOUTS["normuon"], pickle.loads((FIXTURES / "normuon.pickle").read_bytes())
     ref.assert_close(advance(tx, state, 1), advance(tx, tx.init(PARAMS), 3))
+
+
+@pytest.mark.parametrize("library", ["msgpack", "pickle"])
+def test_soaps_state_opens_whole_and_goes_on_with_its_refresh(library):
+    """It was saved after three steps. The signs in a basis are free, so updates are compared."""
+    (params, gradients, expected), vector = soap.problem([(4, 4)]), {"b": jnp.zeros(3)}
+    tx, saved = jaxfused.soap(1.0, **soap.OPTIONS), (FIXTURES / f"soap.{library}").read_bytes()
+    like = params | vector, tx.init(params | vector)
+    carry = pickle.loads(saved) if library == "pickle" else serialization.from_bytes(like, saved)
+    assert ref.types(carry) == ref.types(like)
+    step = jax.jit(optax_step(tx))
+    for grads in gradients[3:]:
+        carry = step(*carry, grads | vector)
+    ref.assert_close(carry[0], expected | vector, 2e-3)
 
 
 def test_format_1_needs_no_upgrade_to_go_on_from_a_pickle():

@@ -54,7 +54,7 @@ def make(variant, library=jaxfused, **more):
 
 
 def test_every_optimizer_is_tested_here_or_in_a_file_of_its_own():
-    missing = set(OPTIMIZERS) - {*NAMES, "adam", "adamw", "muon", "normuon"}
+    missing = set(OPTIMIZERS) - {*NAMES, "adam", "adamw", "muon", "normuon", "soap"}
     assert not missing, f"Add {missing} to MAIN."
 
 

@@ -83,6 +83,11 @@ def chain(first: leafwise.Link, *rest: Any, l2: Hyperparameter = None) -> Transf
     def update(
         updates: Updates, state: State, params: Params = None, **extra_args: Any
     ) -> tuple[Updates, State]:
+        if isinstance(state, tuple) and len(state) != 1 + len(rest):
+            raise ValueError(
+                f"`state` must come from this optimizer's `init`, which makes {1 + len(rest)} "
+                f"parts, but has {len(state)}."
+            )
         tx = whole
         if _trees.is_function(decay.mask) and params is not None:  # It must see them unwidened.
             _trees.check_paths(updates, params, "params")

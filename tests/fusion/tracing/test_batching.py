@@ -52,7 +52,7 @@ def assert_in_place(backend):
     assert all(x.in_place == len(x.writes) for x in backend.launches) and not backend.not_fused
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if "muon" not in name])
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if hasattr(optax, name)])
 def test_each_optimizer_after_a_clip_takes_each_members_count_rate_and_norm(kernels, name):
     def make(library, rate):
         return optax.chain(library.clip_by_global_norm(1.0), getattr(library, name)(rate))

@@ -76,6 +76,12 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
     ] + [*moves, *memory]
 
 
+def _steps(asked: int, case: Any) -> int:
+    """Of a round, in whole periods of an optimizer that has some."""
+    period = getattr(case, "period", 1)
+    return -(-asked // (case.slowness * period)) * period
+
+
 def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
@@ -132,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     }
     print(report["device"], *(f"{k} {v}" for k, v in report["versions"].items() if v), sep=", ")
     print(f"A plain elementwise pass moves {bandwidth / 1e9:.0f} GB/s. Compiling...", flush=True)
-    steps = {name: -(-args.steps // CASES[name].slowness) for name in args.cases}
+    steps = {name: _steps(args.steps, CASES[name]) for name in args.cases}
     programs = {n: CASES[n].lower(steps[n]) for n in args.cases if not CASES[n].compiles_alone}
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
         list(pool.map(timing.Program.compile, [p for ps in programs.values() for p in ps.values()]))

@@ -9,7 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxfused._types import PyTree
-from jaxfused.bench import formats, llama, moves, perceptrons, timing, torch_peer, trees, workloads
+from jaxfused.bench import (
+    formats,
+    llama,
+    moves,
+    perceptrons,
+    soaps,
+    timing,
+    torch_peer,
+    trees,
+    workloads,
+)
 from jaxfused.bench.timing import Contestant, Program
 
 
@@ -51,14 +61,15 @@ class TreeCase:
 
         return {name: lower(step) for name, step in self.workload.steps().items()}
 
+    def outcome(self, params: PyTree, grads: list[jax.Array]) -> list[jax.Array]:
+        return jax.tree.leaves(params)
+
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         draw = functools.partial(trees.draw, self.shapes(), self.dtype)
         grads, contestants = draw(1), {}
         for name, program in programs.items():
             carry = self.workload.steps()[name].init(draw(0))
-            contestants[name] = program.enter(
-                carry, (grads,), lambda carry: jax.tree.leaves(carry[0])
-            )
+            contestants[name] = program.enter(carry, (grads,), lambda x: self.outcome(x[0], grads))
         if self.donate and self.workload.torch and torch_peer.version():
             contestants["torch"] = torch_peer.enter(self.workload.torch, draw(0), grads, steps)
         return contestants
@@ -68,6 +79,18 @@ class MuonCase(TreeCase):
     compiles_alone = True  # XLA times matrix algorithms as it compiles.
     slowness = 20
     tolerance = 0.1  # Two of the contestants iterate in bfloat16.
+
+
+class SoapCase(TreeCase):
+    """Any basis of a null space is right, so the results agree only in how far they descend."""
+
+    compiles_alone = True
+    slowness = 10
+    period = soaps.PERIOD
+    tolerance = 0.05
+
+    def outcome(self, params: PyTree, grads: list[jax.Array]) -> list[jax.Array]:
+        return [jnp.vdot(x, grad) for x, grad in zip(params, grads, strict=True) if x.ndim == 2]
 
 
 class EagerCase(TreeCase):
@@ -209,6 +232,8 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
     "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
     "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
+    "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
+    "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
     "train-mlp": LoopCase(perceptrons.plain),
     "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
     **{

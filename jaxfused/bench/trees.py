@@ -125,3 +125,9 @@ def seeds() -> Shapes:
 def mlp() -> Shapes:
     """A perceptron of 10K parameters, which is quick enough to try the benchmark on a CPU."""
     return [(64, 80), (80,), (80, 56), (56,), (56, 10), (10,)]
+
+
+def deep_perceptron() -> Shapes:
+    """A physics-informed network: 256 wide, with seven hidden layers. 396K parameters."""
+    sides = itertools.pairwise((2, *[256] * 7, 1))
+    return [shape for m, n in sides for shape in ((m, n), (n,))]

@@ -127,6 +127,14 @@ def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
     assert falls["jaxfused"] == pytest.approx(falls["optax"], rel=1e-3)
 
 
+def test_soap_descends_as_the_plain_one_does_over_whole_periods(monkeypatch, capsys):
+    case = dataclasses.replace(cases.CASES["soap-gpt2"], shapes=lambda: [(24, 24), (24,)])
+    monkeypatch.setitem(cases.CASES, "small", case)
+    bench.main(["small", *QUICK])
+    assert re.search("small +jaxfused", capsys.readouterr().out)
+    assert [bench._steps(asked, case) for asked in (5, 100, 101)] == [10, 10, 20]
+
+
 def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax(monkeypatch, tmp_path):
     monkeypatch.setitem(cases.CASES, "mixed", cases.TreeCase(trees.mlp, dtype="mixed"))
     bench.main(["mixed", "mlp-eager", *QUICK, "--json", str(tmp_path / "out.json")])

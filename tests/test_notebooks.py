@@ -18,6 +18,7 @@ from tests.support.pages import ROOT
 
 FOLDER = ROOT / "notebooks"
 FLAX, EQUINOX, OWN = "1_flax_nnx", "2_equinox_mixed_precision", "3_your_own_optimizer"
+PDE = "4_solve_a_pde"
 
 pytestmark = [
     pytest.mark.usefixtures("standard_promotion"),
@@ -103,8 +104,8 @@ def assert_no_leak(notebook, text, edited=None):
 
 
 def test_every_notebook_is_tested_and_has_no_outputs():
-    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == [FLAX, EQUINOX, OWN]
-    for cell in (cell for name in (FLAX, EQUINOX, OWN) for cell in code_cells(name)):
+    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == [FLAX, EQUINOX, OWN, PDE]
+    for cell in (cell for name in (FLAX, EQUINOX, OWN, PDE) for cell in code_cells(name)):
         assert not cell["outputs"] and cell["execution_count"] is None
 
 
@@ -166,6 +167,15 @@ def test_a_users_rule_is_fused_and_can_be_redefined(run_notebook, on_gpu):
     notebook.run_again("jnp.sqrt(jnp.mean(m * m) + 1e-12)")
     assert_no_leak(notebook, "even_momentum(0.01)")
     assert_repeats(notebook["losses"]["fused"], first["fused"])
+
+
+def test_soap_solves_the_pde_far_more_exactly_than_adam(run_notebook, on_gpu):
+    notebook = run_notebook(PDE)
+    adam, muon, soap = (errors[-1] for _, errors in notebook["runs"].values())
+    assert 2 * soap < adam < 0.5 and muon < 0.5
+    for line, run in zip(notebook["figure"].axes[0].lines, notebook["runs"].values(), strict=True):
+        np.testing.assert_array_equal(line.get_data(), run)
+    assert [count > 0 for count in notebook.kernels("turn")] == [on_gpu] * 3
 
 
 @pytest.mark.parametrize("jit", [True, False], ids=["donated", "outside jit"])

@@ -37,8 +37,12 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
+
+
 def _choices(init: Callable[[Any], Any], params: Params) -> set[tuple[Any, Any]]:
-    """The paths in the state, and each leaf's labels, which show the groups that have no state."""
+    """What is masked in the state, and each leaf's labels, which show the groups with no state."""
     (arrays, skeleton), seen = _trees.split(params), set[tuple[Any, Any]]()
 
     def note(where: object, what: object) -> None:
@@ -47,7 +51,9 @@ def _choices(init: Callable[[Any], Any], params: Params) -> set[tuple[Any, Any]]
     def record(arrays: list[Any]) -> None:
         # An `init` may fail in any way without values, or on boxes. What came before counts.
         with contextlib.suppress(Exception):
-            note("state", tuple(_trees.by_path(init(skeleton.fill(arrays)))))
+            for path, node in jax.tree.leaves_with_path(init(skeleton.fill(arrays)), _is_masked):
+                if _is_masked(node):
+                    note(path, "masked")
             init(skeleton.fill([_Box(x, functools.partial(note, i)) for i, x in enumerate(arrays)]))
 
     jax.eval_shape(record, arrays)

@@ -64,6 +64,12 @@ def test_labels_and_masks_without_state_are_checked_and_others_pass():
         assert ref.with_optax(tx, params, [params])[0]["w"][0, 0] == 0.5
 
 
+def test_a_state_that_only_differs_by_dtype_passes():
+    params, tx = {"w": jnp.ones(2, "float16")}, skip_nonfinite(master_weights(optax.sgd(1e-4)))
+    carry = ref.with_optax(tx, params, [params] * 20)
+    np.testing.assert_allclose(jaxfused.from_compact(*carry)[0]["w"], 0.998, rtol=1e-5)
+
+
 def test_a_mask_by_shape_passes_inside_several_wrappers():
     adamw = jaxfused.adamw(0.25, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree))
     assert ref.with_optax(master_weights(compact(adamw)), BRAIN, [BRAIN])[0]["w"][0] == 0.75

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 
 from jaxfused._trees import even_parts
 from jaxfused._types import Jaxpr
-from jaxfused.fusion.planning import classify, copies, cuts, jobs, matrices, shards, views
+from jaxfused.fusion.planning import classify, copies, cuts, jobs, loops, matrices, shards, views
 from jaxfused.fusion.planning.graph import Graph, Node, Value, build, find_leaves
 from jaxfused.fusion.planning.jobs import Job
 from jaxfused.fusion.planning.rewrites import REWRITES
@@ -98,6 +98,7 @@ class _Allocator:
     def stores(self, job: Job) -> tuple[Store, ...]:
         dead = [v for v in job.arrays if self._last[v] is job]
         dead = [v for v in dead if v in self._position or v.node is not None]
+        dead = [v for v in dead if not matrices.may_share_a_buffer(v)]
         # Results without an alias pair with operands in order, as JAX pairs donated arguments.
         dead.sort(key=lambda v: self._position.get(v, np.inf))
         chosen: dict[Value, int] = {}
@@ -192,6 +193,7 @@ def make(
 ) -> Plan:
     """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`."""
     graph = build(jaxpr, REWRITES, members)
+    loops.follow_guards(graph)
     matrices.separate_rounds(graph, arrivals, placement)
     classify.classify(graph, always_launch=always_launch, on_mesh=placement is not None)
     if placement is not None:
@@ -199,8 +201,9 @@ def make(
     classify.merge_reductions(graph)
     copies.of_arrays(graph, donation.aliases)
     copies.of_scalars(graph, placement.mesh if placement else None)
-    donated = [v for i, v in enumerate(graph.inputs) if i in donation.donated]
-    aliases = {graph.outputs[o]: graph.inputs[i] for o, i in donation.aliases.items()}
+    buffers = loops.last_in_buffer(graph)
+    donated = [v for i, v in enumerate(buffers) if i in donation.donated]
+    aliases = {graph.outputs[o]: buffers[i] for o, i in donation.aliases.items()}
     stored: set[Value] = set()
     stages, leaves = [], find_leaves(graph)
     for nodes, sinks in schedule(graph, donated, aliases):

@@ -88,6 +88,7 @@ class SoapCase(TreeCase):
     slowness = 10
     period = soaps.PERIOD
     tolerance = 0.05
+    unchecked = ("SOAP_JAX",)  # It forgets its second moment on all steps but those of a refresh.
 
     def outcome(self, params: PyTree, grads: list[jax.Array]) -> list[jax.Array]:
         return [jnp.vdot(x, grad) for x, grad in zip(params, grads, strict=True) if x.ndim == 2]

@@ -44,10 +44,12 @@ def test_a_step_without_a_refresh_runs_none_under_vmap():
     assert str(jaxpr).count("_Refresh") == str(loop).count("_Refresh") > 0
 
 
-@pytest.mark.parametrize("guard", [jaxfused.skip_nonfinite, lambda x: optax.apply_if_finite(x, 9)])
+@pytest.mark.parametrize("guard", ["ours", "optax's"])
 def test_a_skipped_step_keeps_all_state_and_puts_off_the_refresh(backend, guard):
     params, gradients, expected = soap.problem([SQUARE])
-    tx = guard(jaxfused.soap(1.0, **EXACT, implementation=backend.implementation))
+    route = {"implementation": backend.implementation}
+    tx = jaxfused.soap(1.0, **EXACT | route)
+    tx = jaxfused.skip_nonfinite(tx, **route) if guard == "ours" else optax.apply_if_finite(tx, 9)
     carry, lost = (params, tx.init(params)), optax.tree.scale(np.inf, gradients[0])
     step = backend.compile(optax_step(tx), *carry, lost)
     for grads in gradients:
@@ -120,15 +122,17 @@ def test_works_without_jit_and_with_frozen_leaves():
     ref.assert_close(params, expected | rest, 2e-3)
 
 
-def test_the_learning_rate_and_b1_have_derivatives():
+def test_the_learning_rate_and_b2_have_derivatives():
     _, gradients, _ = soap.problem([SQUARE])
     stack = jax.tree.map(lambda *x: np.stack(x), *gradients)
 
-    def loss(rate, b1):
-        return soap.run(jaxfused.soap(rate, b1, **soap.OPTIONS), stack)[0]["w0"].sum(0)[0, 0]
+    def loss(rate, b2):
+        return soap.run(jaxfused.soap(rate, b2=b2, shampoo_beta=0.95, **soap.OPTIONS), stack)[0][
+            "w0"
+        ].sum(0)[0, 0]
 
-    def expected(b1):
-        return -sum(soap.updates(stack["w0"], b1=b1, eps=1e-4, period=3))[0, 0]
+    def expected(b2):
+        return -sum(soap.updates(stack["w0"], b2=b2, eps=1e-4, period=3))[0, 0]
 
     slopes = expected(0.9), (expected(0.9001) - expected(0.8999)) / 2e-4
     np.testing.assert_allclose(jax.grad(loss, (0, 1))(1.0, 0.9), slopes, rtol=2e-2)

@@ -10,9 +10,10 @@ import jax
 from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxfused._types import Aval, Equation, MlirValue
+from jaxfused._warnings import warn
 from jaxfused.fusion.lowering import auto_sharding
 from jaxfused.fusion.lowering.launch import coordinates, on_shards
 from jaxfused.fusion.matrices import batches, primitive
@@ -23,7 +24,9 @@ from jaxfused.fusion.route import Route
 from jaxfused.internals import jaxprs, lowering, surroundings, types
 from jaxfused.pallas import devices
 
+_COSTLY_BYTES = 128e6
 _Splits = tuple[Names, ...]  # For each axis of an array, the axes of the mesh that split it.
+_Places = tuple[_Splits, _Splits]  # Between steps, and while its matrices are shared out.
 
 
 def _products(target: lowering.Target, route: Route) -> Products:
@@ -49,22 +52,31 @@ class _Compiled(dict[tuple[BatchFunction, Products, Route], Callable[..., Any]])
         return self[key]
 
 
-def _splits(ctx: mlir.LoweringRuleContext) -> tuple[AbstractMesh | None, list[_Splits]]:
-    """The mesh, if it has open axes, and how it splits each operand. Any answer is right."""
+def _splits(ctx: mlir.LoweringRuleContext) -> tuple[AbstractMesh | None, list[_Splits], list[bool]]:
+    """The mesh, if it has open axes, how it splits each operand, and whether that is known.
+
+    Any answer gives the right values.
+    """
     avals: list[Any] = list(ctx.avals_in)
     mesh, found = auto_sharding.open_mesh(ctx), [aval.sharding for aval in avals]
+    is_known = [True] * len(avals)
     if mesh is not None and (mesh.empty or shards.is_left_to_xla(mesh)):
-        around = surroundings.read(ctx)
+        around, is_known = surroundings.read(ctx), [False] * len(avals)
         if placement := around and auto_sharding.find(ctx, around):
             hints = zip(placement.hints, found, strict=False)
             mesh, found = placement.mesh, [hint.sharding if hint else own for hint, own in hints]
+            is_known = list(map(bool, placement.hints[: len(avals)]))
     if mesh is None or mesh.empty:
-        return None, [((),) * aval.ndim for aval in avals]
+        return None, [((),) * aval.ndim for aval in avals], is_known
     fitted = (shards.fitted(x, aval, mesh) for x, aval in zip(found, avals, strict=True))
-    return mesh, [
-        shards.dimensions(sharding, aval.ndim) if sharding else ((),) * aval.ndim
-        for sharding, aval in zip(fitted, avals, strict=True)
-    ]
+    return (
+        mesh,
+        [
+            shards.dimensions(sharding, aval.ndim) if sharding else ((),) * aval.ndim
+            for sharding, aval in zip(fitted, avals, strict=True)
+        ],
+        is_known,
+    )
 
 
 def _agreed(
@@ -92,6 +104,40 @@ def _agreed(
         by_axis = dict(zip(axes + rest, stack + within, strict=True))
         agreed.append(tuple(by_axis[i] for i in range(aval.ndim)))
     return agreed
+
+
+def _specs(places: Sequence[_Places]) -> list[PartitionSpec]:
+    return [shards.spec_of(at_work) for _, at_work in places]
+
+
+def _at_home(mesh: AbstractMesh, x: jax.Array, places: _Places) -> jax.Array:
+    """Keeps XLA from storing an array as it is worked on. With Explicit axes its type does that."""
+    home, at_work = places
+    if mesh.explicit_axes or not any(home) or home == at_work:
+        return x
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, shards.spec_of(home)))
+
+
+def _warn_of_copies(
+    works: Sequence[Work],
+    avals: Sequence[Sequence[Aval]],
+    splits: Sequence[Sequence[_Splits]],
+    is_known: Sequence[Sequence[bool]],
+    mesh: AbstractMesh,
+) -> None:
+    """Flax's shardings replicate a state that has no names for its axes."""
+    size_bytes = 2 * sum(
+        aval.size * aval.dtype.itemsize
+        for work, (aval, *_), (own, *_), known in zip(works, avals, splits, is_known, strict=True)
+        if work.is_spread and known[0] and not any(own)
+        if any(shards.refined(own, aval.shape, shards.open_axes(mesh), mesh.shape))
+    )
+    if size_bytes >= _COSTLY_BYTES:
+        warn(
+            f"Every device holds all of SOAP's statistics and bases, {size_bytes / 1e6:,.0f} MB. "
+            "Keep the shardings that `tx.init(params)` gives them for `params` on the mesh.",
+            UserWarning,
+        )
 
 
 def _sharing(mesh: AbstractMesh, axis_names: Names | None) -> Names:
@@ -139,7 +185,7 @@ def _lower(
     in_order: bool,
 ) -> Sequence[MlirValue]:
     target = lowering.target(ctx)
-    products, (open_mesh, splits) = _products(target, route), _splits(ctx)
+    products, (open_mesh, splits, is_known) = _products(target, route), _splits(ctx)
     mesh = open_mesh or types.mesh_of(ctx.avals_in)
     sharing = _sharing(mesh, axis_names)
     if target.has_symbolic_shapes:
@@ -147,6 +193,8 @@ def _lower(
         return mlir.lower_fun(plainly)(ctx, *args)
     _, shared, avals = primitive.unpack(ctx.avals_in, works)
     found = primitive.unpack(splits, works).leaves
+    if open_mesh is not None:
+        _warn_of_copies(works, avals, found, primitive.unpack(is_known, works).leaves, mesh)
     agreed = list(map(functools.partial(_agreed, sizes=mesh.shape), works, avals, found))
     leaves = [
         _leaf(work, x, own, sharing, mesh.shape, primitive.result_dtypes(work, x, shared, products))
@@ -171,13 +219,21 @@ def _lower(
             given = [*map(lax.axis_index, names[len(opened) :]), *map(types.as_bare, operands)]
             if open_mesh is None:
                 return local(*given)
-            specs = [[PartitionSpec(*(x or None for x in own)) for own in leaf] for leaf in agreed]
-            in_specs = [*map(PartitionSpec, opened)]
-            in_specs += [PartitionSpec()] * (len(given) - sum(map(len, specs)))
-            of_results = (own[: len(work.dtypes)] for work, own in zip(works, specs, strict=True))
-            out_specs = [PartitionSpec(), *itertools.chain(*of_results)]
-            given = [*coordinates(mesh, opened), *given]
-            return on_shards(local, mesh, given, [*in_specs, *itertools.chain(*specs)], out_specs)
+            places = [list(zip(*pair, strict=True)) for pair in zip(found, agreed, strict=True)]
+            of_arrays = list(itertools.chain(*places))
+            of_results = [
+                x for w, own in zip(works, places, strict=True) for x in own[: len(w.dtypes)]
+            ]
+            others, arrays = given[: -len(of_arrays)], given[-len(of_arrays) :]
+            at_home, whole = functools.partial(_at_home, mesh), PartitionSpec()
+            token, *results = on_shards(
+                local,
+                mesh,
+                [*coordinates(mesh, opened), *others, *map(at_home, arrays, of_arrays)],
+                [*map(PartitionSpec, opened), *[whole] * len(others), *_specs(of_arrays)],
+                [whole, *_specs(of_results)],
+            )
+            return [token, *map(at_home, results, of_results)]
 
     return mlir.lower_fun(on_mesh)(ctx, *args)
 

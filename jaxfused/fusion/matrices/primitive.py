@@ -56,6 +56,7 @@ class Work:
     batch_axes: tuple[Axes, ...]  # Of each array. `fn` sees them as one, before the other axes.
     dtypes: tuple[np.dtype, ...]  # To which the results are cast.
     cost: int  # Of one matrix, beside those of other leaves.
+    is_spread: bool = False  # Whether the first array began as `for_each_matrix` spreads it.
     varying: frozenset[Hashable] = frozenset()  # Axes of a `shard_map` with other matrices on each.
 
     def count(self, shape: Sequence[int]) -> int:

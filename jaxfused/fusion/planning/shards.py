@@ -72,6 +72,11 @@ def local_shape(shape: Sequence[int], sharding: NamedSharding | None) -> tuple[i
     )
 
 
+def spec_of(splits: Iterable[tuple[Hashable, ...]]) -> PartitionSpec:
+    """The inverse of `dimensions`."""
+    return PartitionSpec(*(axes or None for axes in splits))
+
+
 def refined(
     splits: Sequence[tuple[Hashable, ...]],
     shape: Sequence[int],
@@ -136,7 +141,7 @@ def fitted(sharding: NamedSharding | None, aval: Aval, mesh: AbstractMesh) -> An
     ways = [math.prod(mesh.shape[a] for a in axes) for axes in spec]
     if any(n % way for n, way in zip(aval.shape, ways, strict=True)):
         return None
-    return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+    return NamedSharding(mesh, spec_of(spec))
 
 
 def assign(graph: Graph, placement: Placement) -> None:

@@ -1,10 +1,10 @@
-"""Spreads the state of each matrix over a mesh, so that no device holds a copy of another's."""
+"""Spreads the state of each matrix over a mesh, as far as its shape allows."""
 
 from collections.abc import Sequence
 
 import jax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from jaxfused._types import Leaf
 from jaxfused.fusion.planning import shards
@@ -30,12 +30,18 @@ def for_each_matrix(leaf: Leaf, batch_axes: Sequence[int], value: jax.Array) -> 
     of_leaf, mesh = shards.dimensions(like, leaf.ndim), like.mesh.abstract_mesh
     splits = [*(of_leaf[i] for i in batch_axes), *[()] * value.ndim]
     splits = shards.refined(splits, shape, shards.open_axes(mesh), mesh.shape)
-    sharding = NamedSharding(like.mesh, PartitionSpec(*(names or None for names in splits)))
     sizes = shape[: len(batch_axes)]
     if any(splits) and isinstance(like.mesh, Mesh):  # It may not fit on one device.
+        sharding = NamedSharding(like.mesh, shards.spec_of(splits))
         return jax.jit(lax.broadcast, static_argnums=1, out_shardings=sharding)(value, sizes)
     stack = lax.broadcast(value, sizes)
     if varying := tuple(types.varying(leaf)):
         stack = lax.pcast(stack, varying, to="varying")
-    move = jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint
-    return move(stack, sharding) if any(splits) else stack
+    moves = (
+        (mesh.explicit_axes, jax.sharding.reshard),
+        (mesh.auto_axes, lax.with_sharding_constraint),
+    )
+    for kind, move in moves:
+        if any(own := [tuple(x for x in names if x in kind) for names in splits]):
+            stack = move(stack, NamedSharding(mesh, shards.spec_of(own)))
+    return stack

@@ -21,6 +21,9 @@ each_method = pytest.mark.parametrize(
     [(name, 300) for name in METHODS]  # Two blocks, with padding.
     + [pytest.param(name, 2100, marks=pytest.mark.gpu) for name in METHODS],
 )
+everywhere = pytest.mark.parametrize(
+    "name", [*METHODS, *(pytest.param(x, marks=pytest.mark.gpu, id=f"{x}-gpu") for x in METHODS)]
+)
 
 
 @functools.cache
@@ -93,7 +96,7 @@ def test_hard_statistics_need_no_fallback(name, length):
         assert after == pytest.approx(before, rel=1e-2, abs=1e-28), kind
 
 
-@pytest.mark.parametrize("name", [*METHODS, pytest.param("16 bits", marks=pytest.mark.gpu)])
+@everywhere
 def test_a_failure_falls_back_for_its_own_matrix(name):
     rng = np.random.default_rng(2)
     good = in_a_basis(rng, rng.normal(size=(12, 40)), name)
@@ -108,7 +111,7 @@ def test_a_failure_falls_back_for_its_own_matrix(name):
     np.testing.assert_allclose(basis @ unrotated(indefinite) @ basis.T, np.diag(values), atol=0.05)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@everywhere
 @hypothesis.settings(max_examples=60)
 @hypothesis.given(st.integers(0, 2**31), st.integers(1, 30), st.floats(-25, 25), st.floats(0, 30))
 def test_any_statistic_leaves_a_finite_orthonormal_basis(name, seed, rank, exponent, spread):

@@ -118,11 +118,9 @@ def test_stacks_and_convolutions_are_matrices_by_their_dimension_numbers():
     ref.assert_close(got, as_leaves(np.float32(expected)), 5e-3)
 
 
-@pytest.mark.parametrize("route", ["xla", "emulated"])
-def test_100000_steps_of_every_kind_leave_the_bases_orthonormal(request, route):
-    if route == "emulated":
-        request.getfixturevalue("emulated")
-    tx, start = jaxfused.soap(), jnp.zeros((8, 8))
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_100000_steps_of_every_kind_leave_the_bases_orthonormal(kernels, precision):
+    tx, start = jaxfused.soap(precision=precision), jnp.zeros((8, 8))
     sizes = jnp.array([1, 0, 1e-30, 1e-18, 1, 1e17, 1e-3, 1])
 
     def step(carry, i):
@@ -132,7 +130,9 @@ def test_100000_steps_of_every_kind_leave_the_bases_orthonormal(request, route):
         grad = sizes[i // 2500 % 8] * jnp.stack(kinds)[i // 20000]
         params, state = optax_step(tx)(*carry, grad)
         basis = state[0].sides.columns.basis
-        return (params, state), abs(basis @ basis.T - jnp.eye(8)).sum()
+        return (params, state), abs(
+            jnp.matmul(basis, basis.T, precision="highest") - jnp.eye(8)
+        ).sum()
 
     with jax.numpy_rank_promotion("allow"):
         last, errors = jax.lax.scan(step, (start, tx.init(start)), jnp.arange(100_000))
@@ -163,6 +163,7 @@ def test_has_the_ports_positional_arguments():
         ("max_precond_dim", 0),
         ("max_precond_dim", None),
         ("precision", "float16"),
+        ("one_sided", "rows"),
         ("weight_dimension_numbers", "torch"),
         ("implementation", "cuda"),
     ],

@@ -107,6 +107,53 @@ def test_in_shard_map_and_pmap(emulated, mode):
     ref.assert_close(got, expected, TOLERANCE)
 
 
+def test_replicas_that_disagree_on_a_guard_still_refresh_together(emulated):
+    (params, gradients, _), tx = soap.problem([(8, *SQUARE)]), make(axis_name="x")
+
+    @jaxfused.fuse_fn
+    def step(is_taken, carry):
+        return optax.tree.where(is_taken, optax_step(tx)(*carry, gradients[0]), carry)
+
+    state = tx.init(params)
+    carry = jax.device_get((params, (state[0]._replace(count=np.int32(1)), *state[1:])))
+    mapped = jax.pmap(step, "x", in_axes=(0, None), devices=jax.devices("cpu"))
+    assert mapped(np.arange(8) > 0, carry)[1][0].count.tolist() == [1] + [2] * 7
+
+
+def test_a_shard_map_that_splits_bases_is_refused():
+    params = jax.device_put({"w": np.ones(SQUARE)}, NamedSharding(meshes.line(), P()))
+    args = params, make().init(params), params
+    specs = jax.tree.map(lambda x: x.sharding.spec if x.ndim else P(), args)
+    step = jax.shard_map(
+        optax_step(make()), mesh=meshes.line(), in_specs=specs, out_specs=specs[:2]
+    )
+    with pytest.raises(ValueError, match=r"`params\['w'\]`.*`shard_map`"):
+        jax.eval_shape(step, *args)
+
+
+def test_a_side_that_only_some_axes_divide_keeps_its_shards():
+    params = meshes.place({"w": np.ones((6, 8))}, meshes.grid(AxisType.Auto), [P("model", "data")])
+    first = make().init(params)
+    state = train(make(), params, first, [params])[1]
+    assert share_on_a_device(state) == share_on_a_device(first) == (18 + 8) / (36 + 64)
+
+
+def test_init_under_jit_spreads_over_both_kinds_of_axes():
+    with jax.set_mesh(meshes.grid(AxisType.Explicit, AxisType.Auto)):
+        state = jax.jit(make().init)(jax.device_put(np.ones(SQUARE), P("data")))
+    assert share_on_a_device(state) == 1 / 8
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_large_bases_that_are_replicated_give_a_warning(kind):
+    everywhere = NamedSharding(meshes.grid(AxisType[kind]), P())
+    params = jax.ShapeDtypeStruct((4096, 4096), "float32", sharding=everywhere)
+    state = jax.eval_shape(make().init, params)
+    state = jax.tree.map(lambda x: x.update(sharding=everywhere), state)
+    with pytest.warns(UserWarning, match="statistics and bases, 268 MB"):
+        jax.jit(optax_step(make())).lower(params, state, params)
+
+
 def test_a_checkpoint_resumes_on_another_mesh(tmp_path):
     (params, gradients, expected), tx = soap.problem([SQUARE]), make()
     before = jax.device_put(params, NamedSharding(meshes.grid(AxisType.Auto), P("model")))

@@ -23,6 +23,17 @@ from jaxfused.transforms.matrix.soap.preconditioner import (
 _LONGEST = np.int32(10000)  # Of a Python number, `optax.inject_hyperparams` would make a tracer.
 
 
+def _beta(shampoo_beta: ArrayLike, b2: ArrayLike) -> ArrayLike:
+    known = hyperparameters.known_value("shampoo_beta", shampoo_beta)
+    if known is None:
+        own, other = (jnp.asarray(hyperparameters.decay_rate(x)) for x in (shampoo_beta, b2))
+        return jnp.where(own < 0, other.astype(own.dtype), own)
+    if known < 0:
+        return b2
+    hyperparameters.check_decay(shampoo_beta=shampoo_beta)
+    return shampoo_beta
+
+
 def _link(
     b1: ArrayLike,
     b2: ArrayLike,
@@ -36,15 +47,8 @@ def _link(
     axis_name: AxisName,
 ) -> leafwise.Link:
     scaling = adam.scaling(b1, b2, eps, 0.0)
-    known = (
-        -1 if shampoo_beta is None else hyperparameters.known_value("shampoo_beta", shampoo_beta)
-    )
-    if shampoo_beta is None or (known is not None and known < 0):
-        beta = b2
-    else:
-        hyperparameters.check_decay(shampoo_beta=shampoo_beta)
-        own, other = (jnp.asarray(hyperparameters.decay_rate(x)) for x in (shampoo_beta, b2))
-        beta = jnp.where(own < 0, other.astype(own.dtype), own) if known is None else shampoo_beta
+    if not isinstance(one_sided, bool):
+        raise TypeError(f"`one_sided` must be True or False, but is {one_sided!r}.")
     hyperparameters.check(
         "a whole number from 1 to 2**31 - 1",
         lambda x: 1 <= x < 2**31 and x == int(x),
@@ -53,7 +57,7 @@ def _link(
     hyperparameters.check("1 or more", lambda x: x >= 1, max_precond_dim=max_precond_dim)
     preconditioner = Preconditioner(
         scaling,
-        beta,
+        _beta(-1 if shampoo_beta is None else shampoo_beta, b2),
         precondition_frequency,
         hyperparameters.known_value("max_precond_dim", max_precond_dim),
         one_sided,
@@ -84,8 +88,8 @@ def soap(
 ) -> Transformation:
     """SOAP: `u = -learning_rate * (Ql adam(Ql' G Qr) Qr' + weight_decay * p)` for a matrix.
 
-    `Ql` and `Qr` are the eigenvectors of moving averages of `G G'` and `G' G`. A matrix's first
-    gradient only finds them, and moves nothing. Other leaves take AdamW with the same arguments,
+    `Ql` and `Qr` are the eigenvectors of moving averages of `G G'` and `G' G`. The first step
+    only finds them, and moves no matrix. Other leaves take AdamW with the same arguments,
     and `explain` lists them. The positional arguments are those of the package SOAP_JAX.
 
     Args:
@@ -97,9 +101,9 @@ def soap(
         weight_decay: A number or a schedule. It is multiplied by the learning rate.
         precondition_frequency: The number of steps from one refresh of the bases to the next.
         max_precond_dim: A longer side of a matrix, such as a vocabulary, is not rotated.
-        precision: That of the rotations. By default it is JAX's, as for the model's own products:
-            TF32 on a GPU, unless `jax.default_matmul_precision` says otherwise. "highest" keeps all
-            of float32, and "bfloat16" rounds the operands to 16 bits. float64 is never narrowed.
+        precision: That of the products. By default it is JAX's, as for the model's own: on a GPU
+            the rotations take TF32, and the statistics and the refresh 16 bits. "highest" keeps all
+            of float32, and "bfloat16" rotates in 16 bits too. float64 is never narrowed.
         weight_decay_mask: Which leaves decay, as `mask` in `adamw`.
         one_sided: Whether only the shorter side of each matrix is rotated.
         weight_dimension_numbers: Which leaves are matrices, and along which axes, as

@@ -105,15 +105,18 @@ class Preconditioner:
         frames, sides, mus = {}, sides_by_path(state), _trees.by_path(state.mu)
         for path, grad in _trees.by_path(grads).items():
             own = sides[path].by_name()
-            got = {name: side.basis.shape[-1] for name, side in own.items()}
-            wanted = self._lengths(matrices.get(path), mus[path])
+            got = {name: side.basis.shape for name, side in own.items()}
+            lengths = self._lengths(view := matrices.get(path), mus[path])
+            stack = [view.shape[i] for i in view.batch_axes] if view else []
+            wanted = {name: (*stack, n, n) for name, n in lengths.items()}
             if self.longest is None:
-                wanted = {name: n for name, n in wanted.items() if name in got}
+                wanted = {name: shape for name, shape in wanted.items() if name in got}
             if got != wanted:
                 raise ValueError(
-                    f"`state` has bases of the lengths {got} for `params{keystr(path)}`, but this "
-                    f"optimizer needs {wanted}. It was made with another `max_precond_dim`, "
-                    f"`one_sided` or {self.choice}."
+                    f"`state` has bases of the shapes {got} for `params{keystr(path)}`, but this "
+                    f"optimizer needs {wanted}. Either it was made with another `max_precond_dim`, "
+                    f"`one_sided` or {self.choice}, or a `shard_map` splits the parameter or its "
+                    "bases. That may split only their stacks, and both alike."
                 )
             if own and not _trees.is_float0(grad):
                 dtypes.check_real(path, grad, mus[path])
@@ -134,11 +137,14 @@ class Preconditioner:
         state = self._refreshed(frames, state)
         works, sides = list(frames.values()), _chosen_sides(frames, state)
         results = rotations.forth(works, _chosen(frames, updates), sides, self.axis_names)
-        # The first gradient only finds the bases. In them it would be diagonal, with noise beside.
-        has_bases = state.count > 0
-        grads = _replaced(frames, updates, [jnp.where(has_bases, x[0], 0) for x in results])
+        grads, has_bases = _replaced(frames, updates, [x[0] for x in results]), state.count > 0
         updates, state = self.adam.update(grads, state, params)
-        rotated = [jnp.where(has_bases, x, 0) for x in _chosen(frames, updates)]  # `eps` may be 0.
+        # The first gradient only finds the bases. In them it would be diagonal, with noise beside.
+        rotated, mus, nus = (
+            [jnp.where(has_bases, x, jnp.zeros_like(x)) for x in _chosen(frames, tree)]
+            for tree in (updates, state.mu, state.nu)
+        )
+        state = _with_moments(frames, state, mus, nus)
         updates = _replaced(frames, updates, rotations.back(works, rotated, sides, self.axis_names))
         rate = leafwise.rates(beta=self.beta)["beta"]
         averaged = [
@@ -160,8 +166,7 @@ class Preconditioner:
             rotations.refreshed, [*frames.values()], axis_names=self.axis_names
         )
         mus, nus, sides = zip(*occasions.when(work, is_due, old), strict=True)
-        mu, nu = _replaced(frames, state.mu, mus), _replaced(frames, state.nu, nus)
-        return _with_sides(frames, state._replace(mu=mu, nu=nu), sides)
+        return _with_sides(frames, _with_moments(frames, state, mus, nus), sides)
 
 
 def _chosen(frames: Frames, tree: PyTree) -> list[jax.Array]:
@@ -170,6 +175,12 @@ def _chosen(frames: Frames, tree: PyTree) -> list[jax.Array]:
 
 def _replaced(frames: Frames, tree: PyTree, leaves: Sequence[jax.Array]) -> PyTree:
     return jax.tree.map_with_path(dict(zip(frames, leaves, strict=True)).get, tree)
+
+
+def _with_moments(
+    frames: Frames, state: SoapState, mus: Sequence[jax.Array], nus: Sequence[jax.Array]
+) -> SoapState:
+    return state._replace(mu=_replaced(frames, state.mu, mus), nu=_replaced(frames, state.nu, nus))
 
 
 def _chosen_sides(frames: Frames, state: SoapState) -> list[list[Side]]:

@@ -16,6 +16,7 @@ _FEW_TERMS = 2**20  # A loop over so many takes no longer than a launch.
 
 
 def _apart(x: jax.Array) -> jax.Array:
+    """This also keeps XLA from dropping a cast to 16 bits, which another reader would see."""
     return layout.with_layout_constraint(lax.optimization_barrier(x), layout.Layout((0, 1, 2)))
 
 
@@ -33,8 +34,7 @@ def product(
     terms = x.size * y.shape[1 if adjoint_y else 2]
     is_small = isinstance(terms, int) and terms <= _FEW_TERMS
     x, y = jnp.conj(x) if adjoint_x else x, jnp.conj(y) if adjoint_y else y
-    if not is_small:
-        x, y = _apart(x), _apart(y)
+    x, y = _apart(x), _apart(y)
     x, y = x.mT if adjoint_x else x, y.mT if adjoint_y else y
     if is_small:
         wide = arithmetic_dtype(dtype)

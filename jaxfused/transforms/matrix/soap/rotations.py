@@ -1,5 +1,6 @@
 """What SOAP has `each_matrix` do: take matrices into their bases and back, and refresh those."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -50,7 +51,7 @@ class Frame:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Back:
+class _Rotation(abc.ABC):
     """A `BatchFunction` of matrices and their bases, for a frame of one matrix."""
 
     frame: Frame
@@ -68,13 +69,20 @@ class _Back:
     def as_leaves(self, x: jax.Array) -> jax.Array:
         return jax.vmap(self.frame.view.from_matrix)(x)
 
+    @abc.abstractmethod
+    def __call__(
+        self, arrays: Sequence[jax.Array], shared: Sequence[jax.Array], products: Products
+    ) -> list[jax.Array]: ...
+
+
+class _Back(_Rotation):
     def __call__(
         self, arrays: Sequence[jax.Array], shared: Sequence[jax.Array], products: Products
     ) -> list[jax.Array]:
         return [self.as_leaves(self.turned(arrays[0], arrays[1:], back=True))]
 
 
-class _Forth(_Back):
+class _Forth(_Rotation):
     """It also gives each side's Gram matrix, in the place of that side's basis."""
 
     def __call__(
@@ -93,7 +101,7 @@ class _Forth(_Back):
         return [self.as_leaves(x), *map(gram, self.frame.sides)]
 
 
-class _Moments(_Back):
+class _Moments(_Rotation):
     """Takes `mu` into new bases, and puts `nu` in their order. The orders follow the bases."""
 
     def __call__(
@@ -125,7 +133,7 @@ class _Refresh:
 
 
 def _work(
-    kind: type[_Back], frame: Frame, dtypes: Sequence[np.dtype], leaves: int = 1
+    kind: type[_Rotation], frame: Frame, dtypes: Sequence[np.dtype], leaves: int = 1
 ) -> fusion.Work:
     """For `leaves` arrays of the leaf's shape, and as many for each side."""
     view = frame.view
@@ -188,7 +196,7 @@ def refreshed(
         for side in lax.optimization_barrier(lax.stop_gradient((state.sides, mu)))[0]:
             shape, dtypes = side.basis.shape, (side.basis.dtype,) * 2 + (np.dtype(np.int32),)
             fn, cost = _Refresh(frame.arithmetic), math.prod(shape[-1:] * 3)
-            works.append(fusion.Work(fn, (frame.stack_axes,) * 3, dtypes, cost))
+            works.append(fusion.Work(fn, (frame.stack_axes,) * 3, dtypes, cost, is_spread=True))
             leaves.append([*side, jnp.zeros(shape[:-1], jnp.int32)])
     results = iter(fusion.each_matrix(works, leaves, [], axis_names, in_order=False))
     works, leaves, new_sides = [], [], []

@@ -1,28 +1,36 @@
 """SOAP, compiled for one GPU and for eight."""
 
 import re
+from unittest import mock
 
 import jax
-import pytest
 
 import jaxfused
+from jaxfused.fusion.matrices import rounds
 from tests.support.backends import optax_step
 from tests.support.compile_only import compile_for, placed
 
+SIDE, BATCH = 1024, 4
+BATCH_BYTES = BATCH * 4 * SIDE**2
 
-def lower(devices, guarded):
+
+def lower(devices, leaves, guarded):
     tx = jaxfused.skip_nonfinite(jaxfused.soap()) if guarded else jaxfused.soap()
-    params = [jax.ShapeDtypeStruct((1024, 1024), "float32")] * 4 * len(devices)
+    params = [jax.ShapeDtypeStruct((SIDE, SIDE), "float32")] * leaves
     types = placed((params, jax.eval_shape(tx.init, params), params), devices)
-    return jax.jit(optax_step(tx), donate_argnums=(0, 1)).lower(*types)
+    with mock.patch.object(rounds, "_AT_ONCE_BYTES", BATCH_BYTES * min(len(devices), 2)):
+        return jax.jit(optax_step(tx), donate_argnums=(0, 1)).lower(*types)
 
 
-@pytest.mark.parametrize(("count", "guarded"), [(1, True), (8, False)])
-def test_the_state_is_never_copied_or_gathered(count, guarded):
-    compiled = compile_for("sm_90", lower, guarded, count=count)
+def test_the_state_stays_in_place_under_the_guard_and_batches_take_turns():
+    compiled = compile_for("sm_90", lower, 3 * BATCH, True)
     assert compiled.report.symmetric_products == 2 and not compiled.warnings
-    assert not re.search(
-        rf"f32\[{1024 // count},1024\]\S* copy\(|= .*f\d\d\[.* all-gather(-start)?\(", compiled.text
-    )
-    written = sum(x.elements * x.in_place for x in compiled.report.launches)
-    assert written >= 5 * 4 * 1024**2  # The parameters, two moments and two statistics.
+    assert not re.search(rf"f32\[{SIDE},{SIDE}\]\S* copy\(", compiled.text)
+    assert compiled.temporary_bytes < 16 * BATCH_BYTES  # With all batches at once it is 30.
+
+
+def test_eight_gpus_gather_no_matrix():
+    compiled = compile_for("sm_90", lower, 8 * BATCH, False, count=8)
+    assert compiled.report.symmetric_products == 2 and not compiled.warnings
+    assert not re.search(r"= .*f\d\d\[.* all-gather(-start)?\(", compiled.text)
+    assert not re.search(rf"f32\[{SIDE // 8},{SIDE}\]\S* copy\(", compiled.text)

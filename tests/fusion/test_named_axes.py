@@ -183,7 +183,7 @@ def test_a_mesh_axis_may_have_any_name():
     assert "mosaic_gpu" in lower_for_cuda(jax.jit(step), np.ones((8, 4), "float32")).as_text()
 
 
-@pytest.mark.parametrize("axis_name", ["y", ("x", "y"), {"x"}])
+@pytest.mark.parametrize("axis_name", ["y", ("x", "y"), {"x", "y"}])
 def test_an_unknown_axis_is_named(axis_name):
     norm = functools.partial(jaxfused.global_norm, axis_name=axis_name)
     with pytest.raises(ValueError, match="`axis_name` holds"):

@@ -119,6 +119,11 @@ def _on_team(
     return zip(*map(team.send_back, results, pieces), strict=True)
 
 
+def _written(start: int, old: jax.Array, part: jax.Array, axes: primitive.Axes) -> jax.Array:
+    batch = lax.dynamic_update_slice_in_dim(primitive.to_batch(old, axes), part, start, 0)
+    return primitive.from_batch(batch, old.shape, axes)
+
+
 def run(
     leaves: Sequence[Leaf],
     arrays: Sequence[Sequence[jax.Array]],
@@ -130,6 +135,7 @@ def run(
     in_order: bool,
 ) -> list[jax.Array]:
     """The primitive's results. `coordinates` are this device's in a mesh of these `sizes`."""
+    arrays = list(arrays)
     done: list[dict[int, Sequence[jax.Array]]] = [{} for _ in leaves]  # By their first matrix.
 
     def joined(share: _Share, given: Mapping[int, Any]) -> Iterator[jax.Array]:
@@ -137,28 +143,44 @@ def run(
             stacks = ((primitive.to_batch(given[n][i], axes), some) for n, some in share.members)
             yield _concatenate([x[some.start : some.stop] for x, some in stacks])
 
+    def parted(share: _Share, whole: Sequence[jax.Array], given: Mapping[int, Any]) -> Any:
+        """Parts of a whole buffer, which the next kernel reads where they lie if it can."""
+        ends, work = np.cumsum([len(some) for _, some in share.members]), share.leaf.work
+        parts = zip(*(jnp.split(x, ends[:-1]) for x in whole), strict=True)
+        for (number, some), own in zip(share.members, parts, strict=True):
+            if work.is_spread:  # Such a state may be too large to hold twice.
+                write = functools.partial(_written, some.start)
+                own = tuple(map(write, given[number], own, work.batch_axes))
+            yield (number, some.start), own
+
     # In the order of the tree, in which XLA will ask for the results.
-    for shares in sorted(_rounds(leaves, sizes, in_order), key=lambda x: x[0].members[0][0]):
+    ordered = sorted(_rounds(leaves, sizes, in_order), key=lambda x: x[0].members[0][0])
+    for shares in ordered:
         given = {number: arrays[number] for x in shares for number, _ in x.members}
-        given, token = lax.optimization_barrier((given, token))
+        given, passed = lax.optimization_barrier((given, token))
         batches, first = [list(joined(x, given)) for x in shares], shares[0].leaf
         if any(first.team):
             team = Team(sizes, *first.team, [x.part for x in shares], coordinates)
             results = list(_on_team(team, [x.leaf for x in shares], batches, call))
         else:
             results = [call(first.work.fn, batches[0])]
-        results, token = lax.optimization_barrier((results, token))
-        for share, whole in zip(shares, results, strict=True):
-            ends = np.cumsum([len(some) for _, some in share.members])
-            # Parts of a whole buffer, which the next kernel reads where they lie if it can.
-            for i, own in enumerate(zip(*(jnp.split(x, ends[:-1]) for x in whole), strict=True)):
-                number, some = share.members[i]
-                done[number][some.start] = own
+        results, passed = lax.optimization_barrier((results, passed))
+        parts = dict(x for pair in zip(shares, results, strict=True) for x in parted(*pair, given))
+        if in_order or len(ordered) == 1:
+            token = passed  # XLA drops what only one barrier uses, and may then follow gradients.
+        else:
+            parts, token = lax.optimization_barrier((parts, token))
+        for (number, start), own in parts.items():
+            if leaves[number].work.is_spread:
+                arrays[number] = own
+            else:
+                done[number][start] = own
     finished = [token]
-    for leaf, parts in zip(leaves, done, strict=True):
-        columns, work = zip(*map(parts.__getitem__, sorted(parts)), strict=True), leaf.work
-        for x, shape, axes, dtype in zip(
-            columns, leaf.shapes, work.batch_axes, work.dtypes, strict=False
-        ):
-            finished.append(primitive.from_batch(jnp.concatenate(x), shape, axes).astype(dtype))
+    for leaf, own, by_start in zip(leaves, arrays, done, strict=True):
+        if by_start:
+            columns = map(
+                jnp.concatenate, zip(*(by_start[i] for i in sorted(by_start)), strict=True)
+            )
+            own = list(map(primitive.from_batch, columns, leaf.shapes, leaf.work.batch_axes))
+        finished += (x.astype(dtype) for x, dtype in zip(own, leaf.work.dtypes, strict=True))
     return finished

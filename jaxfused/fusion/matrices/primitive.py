@@ -1,8 +1,8 @@
 """`each_matrix`, and its primitive with all rules but lowering.
 
 The primitive's operands are a token, the shared values, and then each leaf's arrays. Its results
-are a token, and then each leaf's results. Tokens put batches in order, or XLA could start them all
-at once.
+are a token, and then each leaf's results. Tokens put batches in order, or they could all start at
+once.
 """
 
 import dataclasses
@@ -56,7 +56,7 @@ class Work:
     batch_axes: tuple[Axes, ...]  # Of each array. `fn` sees them as one, before the other axes.
     dtypes: tuple[np.dtype, ...]  # To which the results are cast.
     cost: int  # Of one matrix, beside those of other leaves.
-    is_spread: bool = False  # Whether the first array began as `for_each_matrix` spreads it.
+    is_spread: bool = False  # Whether it renews all its arrays, and they are `for_each_matrix`'s.
     varying: frozenset[Hashable] = frozenset()  # Axes of a `shard_map` with other matrices on each.
 
     def count(self, shape: Sequence[int]) -> int:

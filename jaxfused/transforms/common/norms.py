@@ -28,7 +28,9 @@ AxisName = Hashable | Sequence[Hashable]
 def named_axes(axis_name: AxisName) -> tuple[Hashable, ...] | None:
     if axis_name is None:
         return None
-    return tuple(axis_name) if isinstance(axis_name, tuple | list | Set) else (axis_name,)
+    if isinstance(axis_name, Set):  # Every process must find the same order.
+        return tuple(sorted(axis_name, key=str))
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def _size(name: Hashable) -> int:

@@ -10,6 +10,7 @@ import pytest
 from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
+from jaxfused.fusion.matrices import rounds
 from tests.support import references as ref
 from tests.support import soap
 from tests.support.backends import optax_step
@@ -103,7 +104,10 @@ def test_a_long_side_is_not_rotated(shape, options, axes):
     ref.assert_close(got, expected, 5e-3)
 
 
-def test_stacks_and_convolutions_are_matrices_by_their_dimension_numbers():
+def test_stacks_and_convolutions_are_matrices_by_their_dimension_numbers(monkeypatch):
+    """Each matrix is a batch, so the stack is refreshed in parts."""
+    for name in "_AT_ONCE_BYTES", "_STACK_BYTES":
+        monkeypatch.setattr(rounds, name, 1)
     matrices = soap.gradients((3, 6, 6), 8).astype(np.float32)
     expected = np.stack(
         [soap.updates(matrices[:, i], period=3, beta=0.9, **OPTIONS) for i in range(3)], 1

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ from jax import lax
 from jaxfused._types import Aval, Operand
 from jaxfused.fusion.lowering import reductions, tables
 from jaxfused.fusion.lowering.launch import run as run_launch
-from jaxfused.fusion.lowering.order import Order, Tie, after_decoy
 from jaxfused.fusion.planning.axes import is_reshape
 from jaxfused.fusion.planning.classify import fold_of
 from jaxfused.fusion.planning.graph import REDUCTIONS, Kind, Node, Value
@@ -150,31 +149,17 @@ class _Run:
                 self._overwritten.update(launch.arrays[store.overwrites])
         return partials
 
-    def tie(self, values: Tie) -> None:
-        tied = lax.optimization_barrier(list(map(self.read, values)))
-        self._env.update(zip(values, tied, strict=True))
-
-    def stage(self, stage: Stage, chain: Mapping[Value, Tie]) -> None:
+    def stage(self, stage: Stage) -> None:
         for node in stage.nodes:
             self.node(node)
-        partials: list[jax.Array] = []
-        for launch in stage.launches:
-            partials += self._launch(launch)
-            if launch.stores and (values := chain.get(launch.stores[0][0])):
-                self.tie(values)
+        partials = [array for launch in stage.launches for array in self._launch(launch)]
         for owner, subtotal in reductions.of_stage(stage.launches, partials):
             self._subtotals[owner].append(subtotal)
 
 
-def execute(plan: Plan, order: Order, *args: jax.Array, emulate: bool) -> list[jax.Array]:
+def execute(plan: Plan, *args: jax.Array, emulate: bool) -> list[jax.Array]:
     """The results of the planned function. With `emulate`, the launches run in `jnp`."""
     run = _Run(dict(zip(plan.graph.inputs, map(types.as_bare, args), strict=True)), emulate)
-    for values in order.first:
-        run.tie(values)
     for stage in plan.stages:
-        run.stage(stage, order.chain)
-    chained = list(map(run.read, order.chain))
-    return [
-        after_decoy(run.read(v), v, chained) if v is order.largest else run.read(v)
-        for v in plan.graph.outputs
-    ]
+        run.stage(stage)
+    return list(map(run.read, plan.graph.outputs))

@@ -53,7 +53,6 @@ class Stage:
 
     nodes: list[Node]
     launches: list[Launch]
-    is_cut: bool = False  # Whether writing is cut into parts. The launches then follow their turns.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +160,7 @@ def _launches(program: Program, work: list[Job]) -> Iterator[Launch]:
         )
 
 
-def _stage(nodes: list[Node], work: list[Job], allocator: _Allocator, cutter: cuts.Cutter) -> Stage:
+def _group(work: Sequence[Job], allocator: _Allocator, cutter: cuts.Cutter) -> list[Launch]:
     groups: dict[tuple[Program, int, bool], list[Job]] = collections.defaultdict(list)
     for job in work:
         program = Program(
@@ -175,11 +174,12 @@ def _stage(nodes: list[Node], work: list[Job], allocator: _Allocator, cutter: cu
             job.grouped,
         )
         groups[program, job.view.segments, job.view.in_strips].append(job)
-    parts = [(key[0], part) for key, group in groups.items() for part in cutter.parts(group)]
-    is_cut = sum(bool(x.stores) for x, _ in parts) > sum(bool(x.stores) for x, *_ in groups)
-    if is_cut:
-        parts.sort(key=lambda part: max(map(cutter.turn, part[1])))
-    return Stage(nodes, [launch for part in parts for launch in _launches(*part)], is_cut)
+    return [
+        launch
+        for (program, *_), group in groups.items()
+        for part in cutter.parts(group)
+        for launch in _launches(program, part)
+    ]
 
 
 def make(
@@ -212,7 +212,7 @@ def make(
         stages.append((nodes, work))
     allocator = _Allocator(graph, donated, aliases, _last_readers(graph, stages))
     cutter = cuts.Cutter(graph, arrivals)
-    return Plan(graph, [_stage(nodes, work, allocator, cutter) for nodes, work in stages])
+    return Plan(graph, [Stage(nodes, _group(work, allocator, cutter)) for nodes, work in stages])
 
 
 def without_barriers(jaxpr: Jaxpr) -> Plan:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import optax
 from jax.tree_util import KeyPath, keystr
 
 from jaxfused._types import Leaf, Operand, PyTree, State, Updates
@@ -18,6 +19,12 @@ def is_array(leaf: Leaf) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSUMm" and not is_float0(leaf)
     return isinstance(leaf, jax.Array) and not is_float0(leaf)
+
+
+def masked_paths(tree: PyTree) -> list[KeyPath]:
+    """Where `optax.masked` or `optax.partition` has left a hole."""
+    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, optax.MaskedNode))
+    return [path for path, node in nodes if isinstance(node, optax.MaskedNode)]
 
 
 def is_float0(leaf: Leaf) -> bool:

@@ -37,10 +37,6 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def _is_masked(node: object) -> bool:
-    return isinstance(node, optax.MaskedNode)
-
-
 def _choices(init: Callable[[Any], Any], params: Params) -> set[tuple[Any, Any]]:
     """What is masked in the state, and each leaf's labels, which show the groups with no state."""
     (arrays, skeleton), seen = _trees.split(params), set[tuple[Any, Any]]()
@@ -51,9 +47,8 @@ def _choices(init: Callable[[Any], Any], params: Params) -> set[tuple[Any, Any]]
     def record(arrays: list[Any]) -> None:
         # An `init` may fail in any way without values, or on boxes. What came before counts.
         with contextlib.suppress(Exception):
-            for path, node in jax.tree.leaves_with_path(init(skeleton.fill(arrays)), _is_masked):
-                if _is_masked(node):
-                    note(path, "masked")
+            for path in _trees.masked_paths(init(skeleton.fill(arrays))):
+                note(path, "masked")
             init(skeleton.fill([_Box(x, functools.partial(note, i)) for i, x in enumerate(arrays)]))
 
     jax.eval_shape(record, arrays)

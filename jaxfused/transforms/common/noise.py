@@ -5,7 +5,6 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 from jax.tree_util import KeyPath, keystr
 from jax.typing import ArrayLike
@@ -40,17 +39,12 @@ def key(seed: ArrayLike, step: jax.Array) -> Key:
     return _mix(offset + _GOLDEN) | np.uint32(1), offset
 
 
-def _is_masked(node: PyTree) -> bool:
-    return isinstance(node, optax.MaskedNode)
-
-
 def salts(tree: PyTree) -> dict[KeyPath, np.uint32]:
     """A number for each leaf, that sets its noise apart from the others'.
 
     The parts of an `optax.partition` have different holes, so those set where the count starts.
     """
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_masked)
-    holes = " ".join(keystr(path, simple=True, separator="/") for path, x in nodes if _is_masked(x))
+    holes = " ".join(keystr(path, simple=True, separator="/") for path in _trees.masked_paths(tree))
     paths, start = _trees.by_path(tree), np.uint32(zlib.crc32(holes.encode()))
     numbers = np.arange(1, len(paths) + 1, dtype=np.uint32) + start
     return dict(zip(paths, _mix(numbers), strict=True))

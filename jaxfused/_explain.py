@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import html
 import inspect
 import warnings
@@ -15,7 +16,7 @@ from jax.tree_util import keystr
 from jaxfused import _trees
 from jaxfused._types import Leaf, Operand, Params, PyTree, State, Updates
 from jaxfused._warnings import NotFusedWarning
-from jaxfused.fusion import checked, report
+from jaxfused.fusion import checked, count_parameters, report
 from jaxfused.internals import jaxprs
 from jaxfused.pallas import devices, probe
 from jaxfused.transforms.matrix import split
@@ -24,6 +25,8 @@ from jaxfused.transforms.matrix.soap import state as soap
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
 _TEXT_COLUMNS = (3, 4)
 _LIBRARIES = ("jaxfused", "optax")
+# It is part of the key of JAX's caches, so the step is lowered again when it is run, and warns.
+_is_explaining = jax.make_user_context(False)
 
 
 def _dtypes(names: Sequence[str]) -> str:
@@ -59,6 +62,8 @@ class Explanation:
         runs_here: Whether this machine has a GPU on which the kernels work.
         groups: The paths of the leaves under "muon" or "soap", and under "adam". Otherwise empty.
         symmetric_products: How many matrix products take their own kernel on this machine's GPU.
+        on_kernels: How many parameters the kernels write.
+        updated: How many parameters the step updates in all. Frozen ones do not count.
     """
 
     launches: tuple[report.LaunchFacts, ...]
@@ -67,6 +72,8 @@ class Explanation:
     runs_here: bool
     groups: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict, hash=False)
     symmetric_products: int = 0
+    on_kernels: int = 0
+    updated: int = 0
 
     @property
     def bytes_per_parameter(self) -> float:
@@ -75,12 +82,14 @@ class Explanation:
 
     def _title(self) -> str:
         count = len(self.launches)
-        if not count:
-            return "On an NVIDIA GPU: no kernel launches."
-        return (
-            f"On an NVIDIA GPU: {count} launch{'es' * (count > 1)}, "
-            f"{self.bytes_per_parameter:.1f} bytes a parameter for {self.parameters:,} parameters."
+        title = (
+            f"This step updates {self.on_kernels:,} of {self.updated:,} parameters on the kernels: "
+            f"{count or 'no'} launch{'es' * (count != 1)}"
         )
+        # Fewer bytes would make a miss look better than a hit.
+        if count and self.on_kernels == self.updated:
+            return f"{title}, {self.bytes_per_parameter:.1f} bytes a parameter."
+        return f"{title}."
 
     def _rows(self) -> list[tuple[str, ...]]:
         rows = [_row(number, launch) for number, launch in enumerate(self.launches, 1)]
@@ -91,7 +100,7 @@ class Explanation:
         if not self.launches and not notes:
             notes.append(
                 "Nothing here gives jaxfused arrays to work on. "
-                "Use one of its optimizers, or wrap yours in `jaxfused.fuse`."
+                "Use one of its optimizers, or put `@jaxfused.fuse_fn` around the train step."
             )
         for name, paths in self.groups.items():
             listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
@@ -99,7 +108,9 @@ class Explanation:
         if self.symmetric_products:
             notes.append(f"A kernel does {self.symmetric_products} matrix products.")
         if self.launches and not self.runs_here:
-            notes.append("This machine has no such GPU, so here the step runs on plain XLA.")
+            notes.append(
+                "This machine has no GPU that takes them, so here the step runs on plain XLA."
+            )
         return notes
 
     def __repr__(self) -> str:
@@ -147,9 +158,20 @@ def _trace_optimizer(tx: optax.GradientTransformation, params: Params, **extra_a
     return jax.jit(train_step, donate_argnums=(0, 1)).trace(params, state, grads, dynamic)
 
 
+def _as_partial(fn: Callable[..., Any]) -> functools.partial[Any] | None:
+    """Also of `nnx.cached_partial`, which keeps the step and its objects in a closure."""
+    if getattr(getattr(fn, "__code__", None), "co_name", None) == "cache_args_wrapper":
+        held = inspect.getclosurevars(fn).nonlocals
+        return functools.partial(held["f"], *held["cached_args"])
+    return fn if isinstance(fn, functools.partial) and hasattr(fn.func, "trace") else None
+
+
 def _trace_function(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if hasattr(fn, "trace"):  # JAX's `jit`, or NNX's
-        return fn.trace(*args, **kwargs)
+    if partial := _as_partial(fn):
+        return _trace_function(partial.func, (*partial.args, *args), partial.keywords | kwargs)
+    if hasattr(fn, "trace"):
+        traced = fn.trace(*args, **kwargs)
+        return getattr(traced, "traced", traced)  # NNX wraps JAX's.
     # Equinox's `jit` shows up in a jaxpr as one call, which says what is donated.
     arrays, skeleton = _trees.split((args, kwargs), _is_dynamic)
 
@@ -216,7 +238,9 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
             raise TypeError(
                 f"`explain` needs a gradient transformation or a function, but got {target!r}."
             )
-        found = report.read(traced.lower(lowering_platforms=("cuda",)).compiler_ir())
+        with _is_explaining(True):
+            found = report.read(traced.lower(lowering_platforms=("cuda",)).compiler_ir())
+    updated = count_parameters(traced.jaxpr) or found.updated
     return Explanation(
         tuple(found.launches),
         found.parameters or sum(launch.elements for launch in found.launches),
@@ -224,4 +248,6 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         runs_here=bool(devices.gpus()) and probe.failure() is None,
         groups=_groups(traced.args_info if is_tx else (args, kwargs)),
         symmetric_products=found.symmetric_products,
+        on_kernels=min(found.updated, updated),
+        updated=updated,
     )

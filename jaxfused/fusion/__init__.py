@@ -1,10 +1,11 @@
-"""Runs a JAX function on the kernels, in three phases: `tracing`, `planning` and `lowering`.
+"""Runs a JAX function on the kernels, in phases: `tracing`, `finding`, `planning`, `lowering`.
 
 The rest of the package uses only the names below.
 """
 
 # ruff: noqa: F401
 from jaxfused.fusion import report, watch
+from jaxfused.fusion.finding.search import count_parameters
 from jaxfused.fusion.lowering import matrices as _matrices
 from jaxfused.fusion.lowering import rule  # These two register the primitives' lowerings.
 from jaxfused.fusion.lowering.symmetric import (

@@ -35,15 +35,19 @@ def impose(
     return jaxprs.map_params(jaxpr, change)
 
 
-def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
-    """A traced function, fused where it can be. The outermost explicit choice wins."""
+def agree(closed: Jaxpr, route: Route) -> tuple[Jaxpr, Route]:
+    """Gives a function and those inside it one implementation. The outermost explicit one wins."""
     if route.implementation is not None:
-        closed = impose(closed, route.implementation)
-    elif any(
-        eqn.primitive is fused_p and eqn.params["route"].is_forced
-        for eqn in jaxprs.equations(closed)
-    ):
+        return impose(closed, route.implementation), route
+    inner = (eqn for eqn in jaxprs.equations(closed) if eqn.primitive is fused_p)
+    if any(eqn.params["route"].is_forced for eqn in inner):
         route = dataclasses.replace(route, implementation="pallas")
+    return closed, route
+
+
+def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
+    """A traced function, fused where it can be."""
+    closed, route = agree(closed, route)
     if not jaxprs.is_pure(closed):
         return lambda *args: report.mark_missed(
             core.jaxpr_as_fun(closed)(*args), route, report.EFFECTS

@@ -21,44 +21,41 @@ from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Program
 
 # The causes of a miss, each with its cure, and two other notes.
-_FUSE_IT = (
-    "Wrap the whole chain in `jaxfused.fuse`, or use `jaxfused.step`, or put all that follows the "
-    "gradients under `jaxfused.fuse_fn`."
-)
+_WRAP_IT = "Put `@jaxfused.fuse_fn` around the whole train step, under its `jit`."
 ACCEPT_IT = "Pass `implementation='xla'` to accept that."
 
-NO_PARAMS = (
-    "`update` got no `params`, so a kernel cannot write them. Pass `params`, or use "
-    "`jaxfused.step`."
+NO_PARAMS = f"`update` got no `params`, so a kernel cannot write them. {_WRAP_IT}"
+OUTSIDE_JIT = "`update` was called outside `jit`. Put it and `apply_updates` under one `jit`."
+UPDATES_RETURNED = (
+    "its updates are returned, so they must be written to memory. Apply them under the same `jit`, "
+    "and return only what is logged of them, under `@jaxfused.fuse_fn`."
 )
-OUTSIDE_JIT = (
-    "`update` was called outside `jit`. Put it and `apply_updates` under one `jit`, or use "
-    "`jaxfused.step`."
+UPDATES_LEAVE = f"its updates leave a `{{}}` before they are applied. {_WRAP_IT}"
+UPDATES_CHANGED = (
+    f"its updates are not added to the parameters as they are, as with a later link. {_WRAP_IT}"
 )
-UPDATES_USED = (
-    "the updates are used for more than `params + updates`: they are logged, returned, changed by "
-    f"a later transformation, or applied beyond a `jit` or `cond`. {_FUSE_IT}"
-)
+UPDATES_READ = f"its updates are read as well as applied, as for a logged norm. {_WRAP_IT}"
 CONTROL_FLOW = (
     "its updates leave a `cond` that spares work on some steps, or whose branches hold work that "
     f"the kernels cannot do. {ACCEPT_IT}"
 )
 OLD_OR_NEW = (
     "`jnp.where` chooses between its results and their old values afterwards, in a pass of its "
-    "own. Put the update and the choice under `jaxfused.fuse_fn`."
+    f"own. {_WRAP_IT}"
 )
 NEEDS_VALUES = (
     "it branches on a value or hands one to NumPy, so it cannot be traced. Use `jnp` throughout."
 )
 NOT_PRUNED = (
     "JAX ran no dead-code pass here (as under `keep_unused=True`, or in a `while_loop` before JAX "
-    "0.12), so it is unknown whether the updates are needed. Use `jaxfused.step` or "
-    "`jaxfused.fuse_fn`."
+    f"0.12), so it is unknown whether the updates are needed. {_WRAP_IT}"
 )
 UNKNOWN_PROGRAM = "the program around it cannot be read on this JAX."
-UNKNOWN_TRACERS = "`optax.apply_updates` cannot be followed on this JAX. Use `jaxfused.step`."
-EFFECTS = (
-    "the function has effects (a debug print, a callback or a mutable array). Move them out of it."
+UNKNOWN_TRACERS = f"`optax.apply_updates` cannot be followed on this JAX. {_WRAP_IT}"
+EFFECTS = f"the optimizer has effects, such as a debug print or a callback. {_WRAP_IT}"
+NO_OPTIMIZER = (
+    "`fuse_fn` finds no optimizer in it: no array that it gets is updated and returned. Put it "
+    "around the update too, or leave it out."
 )
 GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
 UNPLACED = (
@@ -78,7 +75,7 @@ SUMS_IN_COND = (
 )
 HIDDEN_CAST = (
     "A gradient is widened inside a nested `jit` or `remat`, so the wide copy reaches memory. "
-    "Differentiate the loss without its own `jit`, or cast the parameters outside the `remat`."
+    + _WRAP_IT
 )
 
 # The record is kept in the module, so that `explain` finds it even if JAX has cached the lowering.
@@ -102,7 +99,9 @@ class LaunchFacts:
 class Report:
     launches: list[LaunchFacts] = dataclasses.field(default_factory=list)
     not_fused: list[str] = dataclasses.field(default_factory=list)
-    parameters: int = 0
+    parameters: int = 0  # On one device.
+    updated: int = 0  # By the kernels of all devices. See `census`.
+    has_warned: bool = False
     symmetric_products: int = 0
 
 
@@ -128,11 +127,12 @@ def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[
 
 
 def add_note(ctx: mlir.LoweringRuleContext, note: str, *, warning: bool) -> None:
-    """Records something that is not fused. A module warns of each note only once."""
+    """Records something that is not fused. A module warns only of the first thing."""
     if note not in lowering.per_module(ctx, Report).not_fused:
         with editing(ctx) as record:
             record.not_fused.append(note)
-        if warning:
+            is_first, record.has_warned = not record.has_warned, record.has_warned or warning
+        if warning and is_first:
             warn(note)
 
 
@@ -151,6 +151,13 @@ missed_p = core.Primitive("jaxfused_missed")
 
 def miss_message(cause: str) -> str:
     return f"This step runs on plain XLA, because {cause}"
+
+
+def mostly_missed_message(on_kernels: int, total: int, operation: str, reason: str) -> str:
+    return (
+        f"This step updates only {on_kernels:,} of {total:,} parameters on the kernels. The others "
+        f"stay on plain XLA with `{operation}` ({reason}). {ACCEPT_IT}"
+    )
 
 
 def _refuse_if_forced(route: Route, cause: str) -> None:

@@ -24,7 +24,7 @@ CALLS = {
     **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
     "custom_vmap_call": "call",
 }
-_BODIES = CALLS | {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr", "shard_map": "jaxpr"}
+BODIES = CALLS | {"cond": "branches", "scan": "jaxpr", "while": "body_jaxpr", "shard_map": "jaxpr"}
 
 
 def opened(jaxpr: Jaxpr) -> Jaxpr:
@@ -33,7 +33,7 @@ def opened(jaxpr: Jaxpr) -> Jaxpr:
 
 def bodies(eqn: Equation) -> list[Jaxpr]:
     """The open jaxprs that a call, a loop or a `cond` runs on its last operands."""
-    called = eqn.params.get(_BODIES.get(eqn.primitive.name), ())
+    called = eqn.params.get(BODIES.get(eqn.primitive.name), ())
     return list(map(opened, called if isinstance(called, tuple) else [called]))
 
 
@@ -74,12 +74,14 @@ def _with_inputs(jaxpr: Jaxpr, invars: Sequence[Atom], eqns: Sequence[Equation])
     return _close(core.Jaxpr([], list(invars), jaxpr.outvars, list(eqns), jaxpr.effects, unnamed))
 
 
-def is_pure(closed: Jaxpr) -> bool:
-    """Whether a jaxpr has no effects, and none of the types that JAX expands before lowering.
+def has_effects(x: Jaxpr | Equation) -> bool:
+    """JAX lists the axes of collectives among the effects, but they do not count."""
+    return not all(isinstance(effect, NamedAxisEffect) for effect in x.effects)
 
-    JAX lists the axes of collectives among the effects, but they do not count.
-    """
-    return all(isinstance(e, NamedAxisEffect) for e in closed.effects) and not closed.jaxpr.is_high
+
+def is_pure(closed: Jaxpr) -> bool:
+    """Whether a jaxpr has no effects, and none of the types that JAX expands before lowering."""
+    return not has_effects(closed) and not closed.jaxpr.is_high
 
 
 def lift_consts(closed: Jaxpr) -> Jaxpr:

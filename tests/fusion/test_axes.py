@@ -116,7 +116,8 @@ def test_a_leaf_that_is_flattened_and_restored_stays_in_place(kernels):
 
 def test_empty_axes_and_short_rows_go_to_xla_and_explain_says_so(kernels):
     params, gradients = ref.problem([(0, 5), (5, 0), (200_000, 3), (40, 50)], steps=1)
-    got = kernels.train(jaxfused.fuse(unitwise(optax)), params, gradients, launches=2)
+    with pytest.warns(jaxfused.NotFusedWarning, match="only 2,000 of 602,000.*cannot tile"):
+        got = kernels.train(jaxfused.fuse(unitwise(optax)), params, gradients, launches=2)
     ref.assert_close(got, ref.with_optax(unitwise(optax), params, gradients))
     assert [launch.elements for launch in kernels.launches] == [2000, 2000]
     assert "cannot tile" in str(jaxfused.explain(jaxfused.fuse(unitwise(optax)), params))
@@ -238,6 +239,7 @@ def test_an_optimizer_on_a_mesh_has_optaxs_numbers(emulated, kind, name):
     assert sum(launch.elements for launch in written) == 64 + 128 + 256 + 192 + 128
 
 
+@pytest.mark.filterwarnings("ignore:This step updates only")
 def test_work_inside_auto_axes_keeps_its_own_kind_of_mesh(emulated):
     @jax.sharding.auto_axes(out_sharding=P("data"))
     def inside(x):

@@ -124,14 +124,23 @@ def test_the_frameworks_own_jit_is_explained(donate):
         assert [launch.in_place for launch in plan.launches] == [0, 3 * donate, 3 * donate]
 
 
-def test_a_change_to_an_object_is_not_lost_silently():
-    model, nnx_optimizer = nnx_model(optimizer(optax))
-    with pytest.raises(ValueError, match=r"changed `args\[0\].*would be lost"):
-        jaxfused.fuse_fn(nnx_step)(model, nnx_optimizer)
-    with pytest.raises(ValueError, match=r"changed `args\[0\].*would be lost"):
-        jaxfused.fuse_fn(lambda to, m: nnx.update(to, nnx.state(m)))(
-            optax.tree.zeros_like(model), model
-        )
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_stock_optax_under_fuse_fn_has_the_same_launches_and_numbers(kernels, framework):
+    (step, ours), (_, theirs) = (framework(optimizer(optax)) for _ in range(2))
+    fused = kernels.compile(jaxfused.fuse_fn(step), ours, launches=3, donate=0)
+    assert [x.in_place for x in kernels.launches] == [0, 3, 3]
+    assert sum(x.bytes_moved for x in kernels.launches) == 28 * (2 * 8 * 32 + 32 + 8)
+    for _ in range(3):
+        ours, theirs = fused(ours), jax.jit(step)(theirs)
+    ref.assert_close(jax.tree.leaves(ours), jax.tree.leaves(theirs), ref.TOLERANCE["bfloat16"])
+
+
+def test_fuse_fn_under_equinoxs_jit():
+    step, carry = equinox_model(optimizer(optax))
+    fused = eqx.filter_jit(jaxfused.fuse_fn(step), donate="all")
+    assert [x.in_place for x in jaxfused.explain(fused, *carry).launches] == [0, 3, 3]
+    expected = eqx.filter_jit(step)(*carry)
+    assert eqx.tree_equal(fused(*carry), expected, rtol=1e-5, atol=1e-6)
 
 
 def test_tied_weights_are_explained():

@@ -1,5 +1,6 @@
 """`fuse` of every optimizer that optax exports, against optax and the table in the docs."""
 
+import contextlib
 import functools
 import re
 
@@ -79,8 +80,10 @@ def test_each_has_optaxs_numbers_and_the_route_that_the_table_gives(kernels, nam
     # After one step, since some of optax's states change their weak types in it.
     expected = theirs(params, tx.init(params), noises[0])
     got = jax.tree.map(jnp.copy, expected)
-    launches = 0 if name in ("noisy_sgd", "contrib.dpsgd") else None
-    step = kernels.compile(ours, *got, noises[0], donate=(0, 1), launches=launches)
+    misses = name in ("noisy_sgd", "contrib.dpsgd")
+    warns = pytest.warns(jaxfused.NotFusedWarning, match="only 0 of 19,237 .* `random_bits`")
+    with warns if misses else contextlib.nullcontext():
+        step = kernels.compile(ours, *got, noises[0], donate=(0, 1), launches=0 if misses else None)
     for noise in noises[1:]:
         got, expected = step(*got, noise), theirs(*expected, noise)
     assert ref.types(got) == ref.types(expected)

@@ -12,8 +12,8 @@ from jaxfused.fusion import report, watch
 from jaxfused.fusion.lowering import arrivals, auto_sharding, donation
 from jaxfused.fusion.lowering.execute import execute
 from jaxfused.fusion.matrices.primitive import matrices_p
-from jaxfused.fusion.planning import classify, plan
-from jaxfused.fusion.planning.graph import Kind
+from jaxfused.fusion.planning import census, classify, plan
+from jaxfused.fusion.planning.graph import Graph, Kind
 from jaxfused.fusion.primitive import fused_p, impose
 from jaxfused.fusion.route import Route
 from jaxfused.internals import jaxprs, lowering, surroundings
@@ -53,6 +53,20 @@ def _selected_against_operands(level: Level) -> list[Aval]:
     ]
 
 
+def _use_of_updates(around: Surroundings, jaxpr: Jaxpr, route: Route) -> str:
+    """Why the largest of the updates is needed."""
+    *callers, (outer, eqn) = around.levels
+    largest = max(range(route.updates), key=lambda i: eqn.outvars[i].aval.size)
+    if any(v is eqn.outvars[largest] for v in outer.outvars):
+        if not callers:
+            return report.UPDATES_RETURNED
+        return report.UPDATES_LEAVE.format(callers[-1].eqn.primitive.name)
+    # JAX has dropped the sum with the parameter, unless `apply_updates` takes it.
+    sums = (x for x in jaxpr.eqns if x.primitive.name == "add")
+    is_applied = any(v is jaxpr.jaxpr.outvars[largest] for x in sums for v in x.invars)
+    return report.UPDATES_READ if is_applied else report.UPDATES_CHANGED
+
+
 def _miss(around: Surroundings, jaxpr: Jaxpr, route: Route) -> str | None:
     """Why the kernels would be slower than XLA: they would force an extra pass over memory."""
     if route.miss:
@@ -60,7 +74,7 @@ def _miss(around: Surroundings, jaxpr: Jaxpr, route: Route) -> str | None:
     if route.updates and not route.pruned:
         return report.NOT_PRUNED
     if _cost_a_pass(jaxpr.out_avals[: route.updates], route):
-        return report.CONTROL_FLOW if route.in_cond else report.UPDATES_USED
+        return report.CONTROL_FLOW if route.in_cond else _use_of_updates(around, jaxpr, route)
     if route.elements and _cost_a_pass(_selected_against_operands(around.levels[-1]), route):
         return report.OLD_OR_NEW
     return None
@@ -95,7 +109,22 @@ def _only_reduces(branch: Jaxpr, chosen: plan.Plan) -> bool:
     return not any(map(_may_write, jaxprs.equations(branch)))
 
 
+def _warn_if_most_is_missed(
+    ctx: mlir.LoweringRuleContext, graph: Graph, counted: census.Census
+) -> None:
+    if counted.on_xla <= counted.on_kernels or any(
+        map(classify.holds_a_fused_function, graph.nodes)
+    ):
+        return
+    if cause := max(classify.obstacles(graph), key=lambda x: x.size, default=None):
+        message = report.mostly_missed_message(counted.on_kernels, sum(counted), *cause[:2])
+        report.add_note(ctx, message, warning=True)
+
+
 def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
+    counted = census.take(chosen.graph)
+    if not route.is_forced:
+        _warn_if_most_is_missed(ctx, chosen.graph, counted)
     for_dtype, for_operation = classify.left_to_xla(chosen.graph)
     for note in for_dtype + for_operation:
         surprises = route.is_forced and (note in for_dtype or not chosen.launches)
@@ -106,6 +135,7 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
     written = (sum(sum(x.sizes) for x in launches) for launches in updating)
     with report.editing(ctx) as record:
         record.parameters += max(written)
+        record.updated += counted.on_kernels
 
 
 def _lower(

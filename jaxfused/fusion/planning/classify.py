@@ -2,14 +2,15 @@
 
 import collections
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfused._types import Aval
 from jaxfused.fusion.planning import axes, extra_passes, grouping, misfits
 from jaxfused.fusion.planning.graph import MATRICES, REDUCTIONS, Graph, Kind, Node, Value, live
+from jaxfused.internals import jaxprs
 from jaxfused.pallas.multi_tensor import ops
 from jaxfused.pallas.multi_tensor.program import Operation
 
@@ -175,28 +176,47 @@ def merge_reductions(graph: Graph) -> None:
     graph.nodes = live(graph.nodes, graph.outputs)
 
 
-def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
-    """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
+def holds_a_fused_function(node: Node) -> bool:
+    """Such a function is lowered by itself, and makes its own report."""
+    inside = (x for body in jaxprs.bodies(node.eqn) for x in jaxprs.equations(body))
+    return node.op is None and any(x.primitive.name == "jaxfused" for x in (node.eqn, *inside))
+
+
+class Obstacle(NamedTuple):
+    """Work on arrays that kernels cannot do."""
+
+    name: str
+    reason: str
+    is_dtype: bool  # Whether they lack its dtype.
+    size: int
+
+
+def obstacles(graph: Graph) -> Iterator[Obstacle]:
     on_complex = _complex_work(graph.nodes)
-    by_dtype: dict[str, set[str]] = collections.defaultdict(set)
-    by_operation: collections.Counter[tuple[str, str]] = collections.Counter()
     for node in graph.nodes:
-        arrays = [v for v in node.arrays if v not in graph.uniform]
-        if node.kind is not Kind.XLA or not arrays or node.name == MATRICES:
+        name, arrays = node.name, [v for v in node.arrays if v not in graph.uniform]
+        if node.kind is not Kind.XLA or not arrays or name == MATRICES:
             continue
-        name = node.name
+        if name == "cond" and holds_a_fused_function(node):
+            continue
         usable = ops.NUMBERS if node.op or name in REDUCTIONS else ops.STORABLE
         refused = next((v.dtype for v in arrays if v.dtype not in usable), on_complex.get(node))
+        reason = graph.refused.get(node) or _REASONS.get(name, _NO_SUCH_OPERATION)
         if refused is not None:
-            by_dtype[str(refused)].add(name)
+            reason = f"kernels do not work on {refused} arrays"
+        yield Obstacle(name, reason, refused is not None, max(v.size for v in arrays))
+
+
+def left_to_xla(graph: Graph) -> tuple[list[str], list[str]]:
+    """What works on arrays outside the kernels: because of a dtype, and for any other reason."""
+    by_dtype: dict[str, set[str]] = collections.defaultdict(set)
+    by_operation: collections.Counter[tuple[str, str]] = collections.Counter()
+    for name, reason, is_dtype, _ in obstacles(graph):
+        if is_dtype:
+            by_dtype[reason].add(name)
         else:
-            by_operation[
-                name, graph.refused.get(node) or _REASONS.get(name, _NO_SUCH_OPERATION)
-            ] += 1
-    dtype_notes = [
-        f"{', '.join(sorted(names))}: kernels do not work on {dtype} arrays"
-        for dtype, names in by_dtype.items()
-    ]
+            by_operation[name, reason] += 1
+    dtype_notes = [f"{', '.join(sorted(names))}: {why}" for why, names in by_dtype.items()]
     other_notes = [f"{count} x {name}: {why}" for (name, why), count in by_operation.items()]
     if count := axes.outputs_without_a_leaf(graph):
         other_notes.append(f"{count} x work on broadcasts alone: it reads no leaf of their size")

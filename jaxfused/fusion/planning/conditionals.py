@@ -19,7 +19,7 @@ from jaxfused.fusion.planning.graph import Builder, Graph, Value, build
 from jaxfused.internals import jaxprs
 from jaxfused.pallas.multi_tensor import ops
 
-_TABLE_SIZE = 1024  # Any work on arrays up to this size, as in a schedule, costs next to nothing.
+TABLE_SIZE = 1024  # Any work on arrays up to this size, as in a schedule, costs next to nothing.
 # `lax` does not export these everywhere.
 _ALSO_HARMLESS = {"stack", "unstack", "le_to", "lt_to", "reshard", "pvary", "psum_invariant"}
 
@@ -63,7 +63,7 @@ def _is_harmless(eqn: Equation) -> bool:
 def _is_cheap(branch: Graph) -> bool:
     """Whether all work on large arrays is of a kind that kernels take."""
     return all(
-        all(v.size <= _TABLE_SIZE for v in node.arrays) or classify.is_one_pass(node)
+        all(v.size <= TABLE_SIZE for v in node.arrays) or classify.is_one_pass(node)
         for node in branch.nodes
     )
 

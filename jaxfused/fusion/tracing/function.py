@@ -12,7 +12,9 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 from jaxfused import _trees
 from jaxfused._types import Operand
 from jaxfused.fusion import primitive, report
+from jaxfused.fusion.finding import search
 from jaxfused.fusion.route import Implementation, Route, check_implementation
+from jaxfused.fusion.tracing import objects
 from jaxfused.fusion.tracing.look_back import LookBack
 from jaxfused.fusion.tracing.memo import Memo
 from jaxfused.internals import jaxprs
@@ -31,7 +33,7 @@ _NEEDS_VALUES = (
 def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequence[Any]) -> None:
     """As under `jit`, the function works on a copy of its arguments.
 
-    That surprises nobody for a dict or a list, but objects such as NNX's are meant to be changed.
+    That surprises nobody for a dict or a list, but an object may be meant to be changed.
     """
     returned = set(map(id, results))
     for path, leaf in jax.tree.leaves_with_path(args):
@@ -50,6 +52,7 @@ def _trace(
     skeleton: _trees.Skeleton,
     route: Route,
     updates_first: bool,
+    has_model: bool,
 ) -> Callable[..., Any]:
     """`fn` as a fused function of the sources of its arrays."""
     traced = []
@@ -72,7 +75,7 @@ def _trace(
         elements=sum(size for size in update_sizes if isinstance(size, int)),
         hidden_cast=look_back.stopped_before_a_cast(),
     )
-    run = primitive.as_function(jaxpr, route)
+    run = (search if has_model else primitive).as_function(jaxpr, route)
     return lambda *sources: result_skeleton.fill(run(*sources))
 
 
@@ -83,17 +86,19 @@ def call(
     route: Route,
     *,
     updates_first: bool = False,
+    has_model: bool = False,
     memo: Memo | None = None,
 ) -> Any:
     """`fn(*args, **kwargs)`, traced now unless `memo` has it. What is not an array is static.
 
-    With `updates_first`, the first item of the result is a tree of updates.
+    With `updates_first`, the first item of the result is a tree of updates. With `has_model`, it
+    may be a whole train step, of which only the optimizer is fused.
     """
     if jax.config.values["jax_disable_jit"] and not route.is_forced:
         return fn(*args, **kwargs)
     arrays, skeleton = _trees.split((args, kwargs))
     look_back = LookBack(arrays)
-    trace = functools.partial(_trace, fn, look_back, skeleton, route, updates_first)
+    trace = functools.partial(_trace, fn, look_back, skeleton, route, updates_first, has_model)
     try:
         return (memo.get(arrays, skeleton, route, trace) if memo else trace())(*look_back.sources)
     except _NEEDS_VALUES:
@@ -118,22 +123,30 @@ def fuse_fn(
     *, implementation: Implementation = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementation = None) -> Any:
-    """Runs a function's elementwise work, broadcasts and reductions as multi-leaf kernels.
+    """Runs the optimizer of a train step on the kernels, and leaves its model as it is.
 
-    Anything else in it stays ordinary JAX. The function takes and returns pytrees, whose leaves
-    are static unless they are arrays. As under `jit`, it works on a copy of its arguments, so
-    only what it returns counts. Use it as `@fuse_fn` or `@fuse_fn(implementation=...)`.
+    Put it under the step's `jit`, as `@fuse_fn` or `@fuse_fn(implementation=...)`. It finds any
+    optimizer, also in nested calls, loops and branches, with the norms and averages that are taken
+    of its arrays. A function with no derivative, matrix product, loop or effect is fused whole.
+
+    The function takes and returns pytrees, whose leaves are static unless they are arrays. As under
+    `jit`, it works on a copy of its arguments, so only what it returns counts. As under `nnx.jit`,
+    it may change the variables of NNX objects.
 
     Args:
-        fn: A pure function, such as all of a train step that follows the gradients.
+        fn: A train step, or any function of elementwise work, broadcasts and reductions.
         implementation: None takes the kernels where they can run and pay, and plain XLA elsewhere.
             "xla" never takes them. "pallas" always does, and raises at lowering where it cannot.
 
-    >>> @jaxfused.fuse_fn
-    ... def average(slow, fast):
-    ...     return jax.tree.map(lambda s, f: 0.75 * s + 0.25 * f, slow, fast)
-    >>> print(average({"w": jnp.zeros(2)}, {"w": jnp.ones(2)})["w"])
-    [0.25 0.25]
+    >>> tx, params = optax.sgd(0.25), jnp.ones(2)
+    >>> @jax.jit
+    ... @jaxfused.fuse_fn
+    ... def train_step(params, state, x):
+    ...     grads = jax.grad(lambda params: params @ x)(params)
+    ...     updates, state = tx.update(grads, state)
+    ...     return optax.apply_updates(params, updates), state
+    >>> print(train_step(params, tx.init(params), jnp.array([1.0, 2.0]))[0])
+    [0.75 0.5 ]
     """
     check_implementation(implementation)
     if fn is None:
@@ -143,6 +156,7 @@ def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementat
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return call(fn, args, kwargs, Route(implementation))
+        traced = functools.partial(call, route=Route(implementation), has_model=True)
+        return objects.call_with_changes(traced, fn, args, kwargs)
 
     return fused

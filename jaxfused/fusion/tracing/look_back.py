@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxfused._types import Aval, Jaxpr, Operand
+from jaxfused.fusion.finding.casts import widens
 from jaxfused.fusion.planning import graph
 from jaxfused.fusion.planning.classify import can_map
 from jaxfused.internals import jaxprs, tracers
@@ -24,13 +25,7 @@ _MAX_DEPTH = 24  # Room for a cast, a loss scale and two clips.
 def _widened_results(called: Jaxpr) -> set[int]:
     """Which results of a jaxpr are widening casts."""
     jaxpr = jaxprs.opened(called)
-    casts = {
-        eqn.outvars[0]
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name == "convert_element_type"
-        and eqn.invars[0].aval.dtype in ops.FLOATS
-        and eqn.invars[0].aval.dtype.itemsize < eqn.outvars[0].aval.dtype.itemsize
-    }
+    casts = {eqn.outvars[0] for eqn in jaxpr.eqns if widens(eqn)}
     return {i for i, v in enumerate(jaxpr.outvars) if isinstance(v, core.Var) and v in casts}
 
 

@@ -17,7 +17,7 @@ from jaxfused._types import Leaf, Params, State, Transformation, Updates
 from jaxfused.fusion import report
 from jaxfused.fusion.route import Implementation, Route, check_implementation
 from jaxfused.fusion.tracing import initial_state
-from jaxfused.fusion.tracing.function import call, fuse_fn
+from jaxfused.fusion.tracing.function import call
 from jaxfused.fusion.tracing.memo import Memo
 from jaxfused.internals import jaxprs, tracers
 
@@ -132,8 +132,8 @@ def step(
         updates, state = inner.update(grads, state, params, **extra_args)
         return _apply(params, updates), state
 
-    fused = fuse_fn(update_and_apply, implementation=implementation)
-    return fused(params, state, grads, extra_args)
+    check_implementation(implementation)
+    return call(update_and_apply, (params, state, grads, extra_args), {}, Route(implementation))
 
 
 def _sums(params: Params, updates: Updates) -> list[tuple[Any, Any] | None]:

@@ -105,7 +105,7 @@ def test_a_matrix_product_in_a_branch_stays_there(emulated, dtype):
     def fn(x, matrix):
         return lax.cond(jnp.sum(x) > 1e9, lambda: matrix @ matrix, lambda: matrix)
 
-    check(emulated, fn, jnp.ones(3), jnp.ones((40, 40), dtype))
+    check_forced(emulated, fn, jnp.ones(3), jnp.ones((40, 40), dtype))
     assert [note for note in emulated.not_fused if "cond" in note and "dot" not in note]
 
 
@@ -166,6 +166,7 @@ def test_xla_keeps_a_leaf_with_a_transpose_and_no_other(kernels):
     ],
 )
 @pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.filterwarnings("ignore:This step updates only 0 of 36")
 def test_nothing_is_launched_between_operations_that_xla_would_fuse(emulated, fn):
     check(emulated, fn, *leaves((6, 6), (6, 6)), launches=0)
 

@@ -103,6 +103,7 @@ def test_any_number_of_members_moves_32_bytes_a_parameter(kernels, members, rout
 
 
 @pytest.mark.parametrize("axes", [(1, 0, 1), (0, 0, None), (0, None, 0)], ids=str)
+@pytest.mark.filterwarnings("ignore:This step updates only .* with `transpose`")
 def test_members_may_lie_along_another_axis_or_share_an_argument(kernels, axes):
     ours, theirs = clip_adamw(), ref.optax_clip_adamw()
     params, grads = problem([4], [(40, 50), (30,)])
@@ -126,7 +127,7 @@ def test_one_step_of_a_sweep_from_shared_parameters_is_right_and_says_why_it_is_
     expected = run(ref.optax_clip_adamw, optax_step)(rates)
     ref.assert_close(kernels.run(run(clip_adamw, by_step), rates, launches=0), expected)
     assert "broadcasts alone" in kernels.not_fused[0]
-    with pytest.warns(jaxfused.NotFusedWarning, match="updates are used"):
+    with pytest.warns(jaxfused.NotFusedWarning, match="not added to the parameters"):
         ref.assert_close(jax.jit(run(clip_adamw, optax_step))(rates), expected)
 
 

@@ -72,11 +72,11 @@ def added_to_something_else(tx):
 @pytest.mark.parametrize(
     ("make_step", "cause"),
     [
-        (logged, "updates are used"),
-        (across_jit, "updates are used"),
-        (across_cond, "updates are used"),
-        (halved, "updates are used"),
-        (added_to_something_else, "updates are used"),
+        (logged, "read as well as applied"),
+        (across_jit, "leave a `jit`"),
+        (across_cond, "not added to the parameters"),
+        (halved, "not added to the parameters"),
+        (added_to_something_else, "not added to the parameters"),
         (without_params, "no `params`"),
     ],
 )
@@ -90,7 +90,7 @@ def test_a_miss_is_right_and_warns_once_with_cause_and_cure(kernels, make_step, 
     (warning,) = caught
     assert warning.category is jaxfused.NotFusedWarning
     assert cause in str(warning.message)
-    assert "`jaxfused.step`" in str(warning.message)
+    assert "`@jaxfused.fuse_fn`" in str(warning.message)
     assert "tests" in warning.filename
 
     forced = make_step(jaxfused.adam(0.1, implementation="pallas"))
@@ -292,6 +292,10 @@ def test_effects_bypass_the_kernels_and_still_happen(emulated):
     jax.effects_barrier()
     assert sorted(seen) == [0, 1]
     ref.assert_close(got, ref.with_optax(optax.adam(lambda _: 0.1), PARAMS, [GRADS] * 2))
+    cured = emulated.run(jaxfused.fuse_fn(optax_step(tx)), *arguments(tx), launches=1)
+    ref.assert_close(cured, ref.with_optax(optax.adam(lambda _: 0.1), PARAMS, [GRADS]))
+    jax.effects_barrier()
+    assert len(seen) == 3
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])

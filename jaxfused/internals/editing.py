@@ -1,0 +1,101 @@
+"""Moves equations into and out of jaxprs. Nothing is traced, so each keeps its names and rules."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from jax._src.sharding_impls import UnspecifiedValue
+from jax._src.source_info_util import Transform
+from jax._src.util import weakref_lru_cache
+from jax.extend import core
+
+from jaxfused._types import Atom, Equation, Jaxpr
+from jaxfused.internals import jaxprs
+
+# For a function of a jaxpr and of further arguments. An entry lasts as long as its jaxpr.
+cache: Any = weakref_lru_cache
+
+
+def variables(atoms: Sequence[Atom]) -> list[Atom]:
+    return [x for x in atoms if not isinstance(x, core.Literal)]
+
+
+def transforms(eqn: Equation) -> list[str]:
+    """What made an equation: "jvp" for a forward pass, and "transpose" too for a backward pass."""
+    return [x.name for x in eqn.source_info.name_stack.stack if isinstance(x, Transform)]
+
+
+def is_offloaded(eqn: Equation) -> bool:
+    return getattr(eqn.ctx, "compute_type", None) is not None
+
+
+def replace(jaxpr: Jaxpr, **parts: Any) -> Jaxpr:
+    """An open or closed jaxpr with other `eqns` or `outvars`."""
+    if isinstance(jaxpr, core.Jaxpr):
+        return jaxpr.replace(**parts)
+    return core.ClosedJaxpr(jaxpr.jaxpr.replace(**parts), jaxpr.consts)
+
+
+def called(eqn: Equation) -> tuple[Jaxpr, ...]:
+    """`jaxprs.bodies`, open or closed as the equation holds them."""
+    held = eqn.params[jaxprs.BODIES[eqn.primitive.name]]
+    return held if isinstance(held, tuple) else (held,)
+
+
+def calling(eqn: Equation, bodies: Sequence[Jaxpr | None]) -> Equation:
+    """The equation with other bodies, and its own in place of None."""
+    name = jaxprs.BODIES[eqn.primitive.name]
+    new = tuple(old if x is None else x for old, x in zip(called(eqn), bodies, strict=True))
+    return eqn.replace(params=eqn.params | {name: new if eqn.primitive.name == "cond" else new[0]})
+
+
+def live(eqns: Sequence[Equation], outputs: Sequence[Atom]) -> list[Equation]:
+    """Those that have effects or that the outputs depend on."""
+    needed, kept = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        if jaxprs.has_effects(eqn) or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def outline(
+    eqns: Sequence[Equation], wanted: Container[Atom], around: Jaxpr
+) -> tuple[Jaxpr, list[Atom], list[Atom]]:
+    """Some pure equations as a closed jaxpr, with its operands and its `wanted` results."""
+    made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
+    read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars))
+    operands, results = [v for v in read if v not in made], [v for v in made if v in wanted]
+    effects = {effect for eqn in eqns for effect in eqn.effects}
+    unnamed = around.debug_info.with_unknown_names()
+    jaxpr = core.Jaxpr([], operands, results, list(eqns), effects, unnamed)
+    return core.ClosedJaxpr(jaxpr, ()), operands, results
+
+
+def is_plain_jit(eqn: Equation) -> bool:
+    """Whether an equation is a `jit` that says nothing beside its equations."""
+    if eqn.primitive.name != "jit" or jaxprs.has_effects(eqn) or called(eqn)[0].consts:
+        return False
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    layouts = *eqn.params["in_layouts"], *eqn.params["out_layouts"]
+    return all(isinstance(x, UnspecifiedValue) for x in shardings) and not any(layouts)
+
+
+def inline(call: Equation) -> tuple[list[Equation], dict[Atom, Atom]]:
+    """The equations of a plain `jit`, under its name, and what stands for each of its results."""
+    (jaxpr,) = jaxprs.bodies(call)
+    renamed = dict(zip(jaxpr.invars, call.invars, strict=True))
+    names = call.source_info.name_stack.extend(f"jit({call.params['name']})")
+    eqns = []
+    for eqn in jaxpr.eqns:
+        renamed.update((v, core.Var(v.aval)) for v in eqn.outvars)
+        source = eqn.source_info.replace(name_stack=names + eqn.source_info.name_stack)
+        invars, outvars = rename(eqn.invars, renamed), rename(eqn.outvars, renamed)
+        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=source))
+    return eqns, dict(zip(call.outvars, rename(jaxpr.outvars, renamed), strict=True))
+
+
+def rename(atoms: Sequence[Atom], new: dict[Atom, Atom]) -> list[Atom]:
+    def follow(atom: Atom) -> Atom:
+        return atom if isinstance(atom, core.Literal) or atom not in new else follow(new[atom])
+
+    return list(map(follow, atoms))

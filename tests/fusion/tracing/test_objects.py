@@ -1,0 +1,123 @@
+"""`fuse_fn` around steps that change NNX objects in place."""
+
+import dataclasses
+import functools
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxfused
+from tests.support import references as ref
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+X = np.random.default_rng(0).normal(size=(16, 8)).astype("float32")
+PARAMETERS = 8 * 8 + 3 * 8
+
+
+class Model(nnx.Module):
+    """Its layers share a matrix, and its dropouts a stream of random numbers."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = nnx.Linear(8, 8, use_bias=False, rngs=rngs)
+        self.second = nnx.Linear(8, 8, rngs=rngs)
+        self.second.kernel = self.first.kernel
+        self.norm = nnx.BatchNorm(8, rngs=rngs)
+        self.early, self.late = nnx.Dropout(0.2, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
+        self.late.rngs = self.early.rngs
+
+    def __call__(self, x):
+        return self.late(self.second(nnx.gelu(self.early(self.norm(self.first(x))))))
+
+
+def objects():
+    model, tx = Model(), optax.adamw(0.01, eps=1e-3)
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.metrics.Average()
+
+
+def train_step(model, optimizer, metrics, x):
+    value, grads = nnx.value_and_grad(lambda model: jnp.mean((model(x) - x) ** 2))(model)
+    optimizer.update(model, grads)
+    metrics.update(values=value)
+    return value
+
+
+def arrays(tree):
+    leaves = jax.tree.leaves(nnx.state(tree))
+    return [x for x in leaves if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+
+
+WAYS = {
+    "nnx.jit": lambda step, own: lambda x: nnx.jit(step, donate_argnums=(0, 1))(*own, x),
+    "cached_partial": lambda step, own: nnx.cached_partial(nnx.jit(step), *own),
+    "no jit": lambda step, own: lambda x: step(*own, x=x),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_objects_change_as_without_it(kernels, way):
+    ours, theirs = objects(), objects()
+    fused, plain = WAYS[way](jaxfused.fuse_fn(train_step), ours), nnx.jit(train_step)
+    for _ in range(3):
+        ref.assert_close(fused(X), plain(*theirs, X))
+    ref.assert_close(arrays(ours), arrays(theirs), 1e-3)
+    assert ours[0].first.kernel is ours[0].second.kernel
+    assert ours[1].step[...] == 3
+
+
+@pytest.mark.parametrize("partial", [nnx.cached_partial, functools.partial])
+def test_explain_takes_a_partial_and_changes_nothing(partial):
+    own = objects()
+    step = nnx.jit(jaxfused.fuse_fn(train_step), donate_argnums=(0, 1))
+    plan = jaxfused.explain(partial(step, *own), X)
+    assert (plan.on_kernels, plan.updated, plan.not_fused) == (PARAMETERS, PARAMETERS, ())
+    assert [x.in_place for x in plan.launches] == [3]
+    ref.assert_same_bits(arrays(own), arrays(objects()))
+
+
+def test_an_object_that_is_only_read_may_come_from_outside_the_jit(emulated):
+    layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    scaled = jaxfused.fuse_fn(lambda layer, x: layer.kernel[...] * x)
+    ref.assert_close(jax.jit(lambda x: scaled(layer, x))(2.0), 2 * layer.kernel[...])
+    assert not isinstance(layer.kernel.get_value(), jax.core.Tracer)
+
+
+def test_a_change_of_an_objects_structure_is_refused():
+    own = objects()
+
+    def step(model, *others):
+        train_step(model, *others)
+        model.eval()
+
+    with pytest.raises(ValueError, match="more of an NNX object than its variables' values"):
+        jaxfused.fuse_fn(step)(*own, X)
+    ref.assert_same_bits(arrays(own), arrays(objects()))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Box:
+    value: jax.Array
+
+
+def test_a_change_to_any_other_object_is_refused():
+    def double(box):
+        box.value *= 2
+
+    with pytest.raises(ValueError, match=r"changed `args\[0\].value`.*would be lost"):
+        jaxfused.fuse_fn(double)(Box(jnp.ones(3)))
+
+
+def test_no_framework_is_imported():
+    program = (
+        "import sys, jaxfused; jaxfused.fuse_fn(abs)(1.0); "
+        "sys.exit(bool({'flax', 'equinox'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -49,7 +49,7 @@ def main() -> None:
         state = tx.init(params)
         x = jax.device_put(jax.random.normal(jax.random.key(1), (512, WIDTHS[0])), rows)
         total = sum(leaf.size for leaf in jax.tree.leaves(params))
-        print(f"{total:,} parameters on a mesh of {mesh.size}. For each device:")
+        print(f"{total:,} parameters on a mesh of {mesh.size}. The table is for each device.")
         print(jaxfused.explain(train_step, params, state, x))
         for step in range(41):
             params, state, value = train_step(params, state, x)

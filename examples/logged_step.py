@@ -1,4 +1,4 @@
-"""All that follows the gradients, as one norm pass and one update pass, in place.
+"""A whole train step whose optimizer is one norm pass and one update pass, in place.
 
 The step clips, runs AdamW, logs three norms, keeps a moving average of the parameters, and keeps
 the old values if a gradient is not finite. Only the `fuse_fn` decorator is new.
@@ -12,22 +12,7 @@ import optax
 
 import jaxfused
 
-tx = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(1e-2))
-
-
-@jaxfused.fuse_fn
-def finish(params: Any, state: Any, average: Any, grads: Any) -> tuple[Any, dict[str, jax.Array]]:
-    updates, new_state = tx.update(grads, state, params)
-    new_params = optax.apply_updates(params, updates)
-    new_average = optax.incremental_update(new_params, average, step_size=0.1)
-    norms = {
-        "gradients": jaxfused.global_norm(grads),
-        "updates": jaxfused.global_norm(updates),
-        "parameters": jaxfused.global_norm(new_params),
-    }
-    new, old = (new_params, new_state, new_average), (params, state, average)
-    finite = jnp.isfinite(norms["gradients"])
-    return jax.tree.map(lambda n, o: jnp.where(finite, n, o), new, old), norms
+tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
 
 
 def loss(params: Any, x: jax.Array) -> jax.Array:
@@ -36,8 +21,20 @@ def loss(params: Any, x: jax.Array) -> jax.Array:
 
 
 @jax.jit(donate_argnums=(0, 1, 2))
+@jaxfused.fuse_fn
 def train_step(params: Any, state: Any, average: Any, x: jax.Array) -> Any:
-    return finish(params, state, average, jax.grad(loss)(params, x))
+    grads = jax.grad(loss)(params, x)
+    updates, new_state = tx.update(grads, state, params)
+    new_params = optax.apply_updates(params, updates)
+    new_average = optax.incremental_update(new_params, average, step_size=0.1)
+    norms = {
+        "gradients": optax.tree.norm(grads),
+        "updates": optax.tree.norm(updates),
+        "parameters": optax.tree.norm(new_params),
+    }
+    new, old = (new_params, new_state, new_average), (params, state, average)
+    finite = jnp.isfinite(norms["gradients"])
+    return jax.tree.map(lambda n, o: jnp.where(finite, n, o), new, old), norms
 
 
 def main() -> None:

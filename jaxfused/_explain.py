@@ -17,7 +17,7 @@ from jaxfused import _trees
 from jaxfused._types import Leaf, Operand, Params, PyTree, State, Updates
 from jaxfused._warnings import NotFusedWarning
 from jaxfused.fusion import checked, count_parameters, report
-from jaxfused.internals import jaxprs
+from jaxfused.internals import jaxprs, lowering
 from jaxfused.pallas import devices, probe
 from jaxfused.transforms.matrix import split
 from jaxfused.transforms.matrix.soap import state as soap
@@ -25,8 +25,6 @@ from jaxfused.transforms.matrix.soap import state as soap
 _HEADER = ("launch", "leaves", "elements", "reads", "writes", "sums", "MB moved")
 _TEXT_COLUMNS = (3, 4)
 _LIBRARIES = ("jaxfused", "optax")
-# It is part of the key of JAX's caches, so the step is lowered again when it is run, and warns.
-_is_explaining = jax.make_user_context(False)
 
 
 def _dtypes(names: Sequence[str]) -> str:
@@ -87,7 +85,7 @@ class Explanation:
             f"{count or 'no'} launch{'es' * (count != 1)}"
         )
         # Fewer bytes would make a miss look better than a hit.
-        if count and self.on_kernels == self.updated:
+        if 0 < self.on_kernels == self.updated:
             return f"{title}, {self.bytes_per_parameter:.1f} bytes a parameter."
         return f"{title}."
 
@@ -238,8 +236,7 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
             raise TypeError(
                 f"`explain` needs a gradient transformation or a function, but got {target!r}."
             )
-        with _is_explaining(True):
-            found = report.read(traced.lower(lowering_platforms=("cuda",)).compiler_ir())
+        found = report.read(lowering.for_reading(traced, "cuda"))
     updated = count_parameters(traced.jaxpr) or found.updated
     return Explanation(
         tuple(found.launches),

@@ -80,26 +80,31 @@ def test_the_logged_step_is_two_passes_in_place_with_the_plain_steps_numbers(ker
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-5:]]
     assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0] / 20
 
-    params, (grads, average) = ref.problem([(1025,), (30, 40)], steps=2)
-    state = ref.optax_clip_adamw().init(params)
-    args = params, state, average, grads
-    step = kernels.compile(example["finish"], *args, donate=(0, 1, 2), launches=2)
-    assert [(len(x.reads), x.in_place, x.sums) for x in kernels.launches] == [(1, 0, 3), (5, 4, 6)]
+    params, average = (
+        dict(zip(("hidden", "out"), ref.draw([(8, 64), (64, 4)], seed=i).values(), strict=True))
+        for i in range(2)
+    )
+    (x,) = ref.draw([(16, 8)]).values()
+    args = params, ref.optax_clip_adamw().init(params), average, x
+    step = kernels.compile(example["train_step"], *args, donate=(0, 1, 2), launches=2)
+    assert [(len(x.reads), x.in_place, x.sums) for x in kernels.launches] == [(1, 0, 1), (5, 4, 2)]
     assert not kernels.not_fused and not kernels.copied_arrays
-    kept, _ = step(*jax.tree.map(jnp.copy, args[:3]), optax.tree.scale(jnp.inf, grads))
+    kept, _ = step(*jax.tree.map(jnp.copy, args[:3]), x * jnp.inf)
     ref.assert_same_bits(kept, args[:3])
+    grads = jax.grad(example["loss"])(params, x)
     new, new_state = ref.with_optax(ref.optax_clip_adamw(1e-2), params, [grads])
     norms = {"gradients": grads, "updates": optax.tree.sub(new, params), "parameters": new}
     expected = (
         (new, new_state, optax.incremental_update(new, average, 0.1)),
         {name: optax.tree.norm(tree) for name, tree in norms.items()},
     )
-    ref.assert_close(step(*args), expected)
+    ref.assert_close(step(*args), expected, 1e-3)
 
 
 def test_the_fsdp_example_learns_with_each_device_on_its_share(kernels, capsys):
     runpy.run_path(str(ROOT / "examples" / "fsdp.py"))["main"]()
     printed = capsys.readouterr().out
-    assert f"32.0 bytes a parameter for {82_464 // jax.device_count():,} parameters" in printed
+    assert "82,464 of 82,464 parameters on the kernels: 2 launches, 32.0 bytes" in printed
+    assert f" {82_464 // jax.device_count():,}  4 x float32" in printed
     losses = [float(x) for x in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 5

@@ -161,4 +161,4 @@ def test_a_new_users_slips_get_their_cure(standard_promotion):
     for adamw in jaxfused.adamw, optax.adamw:
         with pytest.raises(TypeError, match="got `adamw` itself"):
             jaxfused.explain(adamw, params)
-    assert "`jaxfused.fuse`" in repr(jaxfused.explain(optax.adamw(1e-3), params))
+    assert "`@jaxfused.fuse_fn`" in repr(jaxfused.explain(optax.adamw(1e-3), params))

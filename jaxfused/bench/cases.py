@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+import jaxfused
 from jaxfused._types import PyTree
 from jaxfused.bench import (
     formats,
@@ -110,6 +112,12 @@ class EagerCase(TreeCase):
         }
 
 
+def _ways_in(one_line: bool) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
+    """For each contestant, the library of its optimizer, and what goes around its step."""
+    ways: dict[str, Any] = {name: (x, lambda step: step) for name, x in workloads.LIBRARIES.items()}
+    return ways | {"fuse_fn": (optax, jaxfused.fuse_fn)} if one_line else ways
+
+
 @dataclasses.dataclass
 class LoopCase:
     """A whole train step in a loop. Its outcome is the fall of the loss in the first five."""
@@ -118,6 +126,7 @@ class LoopCase:
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     needs: str | None = None
     slowness: int = 1
+    one_line: bool = False  # Whether optax's step under `fuse_fn` is a contestant too.
 
     compiles_alone = True
     tolerance = 0.05
@@ -127,11 +136,11 @@ class LoopCase:
 
     def lower(self, steps: int) -> dict[str, Program]:
         self._args, programs = {}, {}
-        for name, library in workloads.LIBRARIES.items():
+        for name, (library, wrap) in _ways_in(self.one_line).items():
             step, state, inputs = self.training(self.optimizer(library))
             loss = jnp.zeros(inputs.shape[:-2])
             self._args[name] = args = (state, jnp.int32(0), loss, loss + 0), inputs
-            programs[name] = Program(_keeping_loss(step), args, steps, loop=True, donate=True)
+            programs[name] = Program(_keeping_loss(wrap(step)), args, steps, loop=True, donate=True)
         return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
@@ -163,6 +172,7 @@ class TrainCase:
     model: str
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     loop: bool = True  # If not, each step is a call of its own, as in most training scripts.
+    one_line: bool = False  # As in `LoopCase`.
 
     needs = "flax"
     slowness = 1
@@ -181,12 +191,12 @@ class TrainCase:
         model, *self._batch = getattr(models, self.model)()
         variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
-        self._states = {
-            name: models.start(model, variables, self.optimizer(library))
-            for name, library in workloads.LIBRARIES.items()
-        }
-        lower = functools.partial(Program, models.train_step, loop=self.loop, donate=True)
-        return {name: lower((state, *self._batch), steps) for name, state in self._states.items()}
+        self._states, programs = {}, {}
+        for name, (library, wrap) in _ways_in(self.one_line).items():
+            self._states[name] = state = models.start(model, variables, self.optimizer(library))
+            step, args = wrap(models.train_step), (state, *self._batch)
+            programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
+        return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         return {
@@ -235,7 +245,7 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
     "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
     "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
-    "train-mlp": LoopCase(perceptrons.plain),
+    "train-mlp": LoopCase(perceptrons.plain, one_line=True),
     "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
     **{
         f"train-{name}-{count}-seeds": LoopCase(
@@ -249,10 +259,10 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     },
     "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
     "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
-    "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw),
+    "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw, one_line=True),
     "train-llama-muon": LoopCase(_SCANNED_LLAMA.training, workloads.muon_on_layers, slowness=20),
-    "train-gpt2": TrainCase("gpt2"),
-    "train-resnet50": TrainCase("resnet50"),
+    "train-gpt2": TrainCase("gpt2", one_line=True),
+    "train-resnet50": TrainCase("resnet50", one_line=True),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),
     "train-resnet50-calls": TrainCase("resnet50", loop=False),
     "train-resnet50-momentum-calls": TrainCase("resnet50", workloads.momentum_sgd, loop=False),

@@ -54,8 +54,8 @@ UNKNOWN_PROGRAM = "the program around it cannot be read on this JAX."
 UNKNOWN_TRACERS = f"`optax.apply_updates` cannot be followed on this JAX. {_WRAP_IT}"
 EFFECTS = f"the optimizer has effects, such as a debug print or a callback. {_WRAP_IT}"
 NO_OPTIMIZER = (
-    "`fuse_fn` finds no optimizer in it: no array that it gets is updated and returned. Put it "
-    "around the update too, or leave it out."
+    "`fuse_fn` finds no optimizer in it: it cannot follow a gradient to an argument that is "
+    "updated. If there is one, put `fuse_fn` around the update alone, or use `jaxfused.step`."
 )
 GRAD = f"the kernels have no rule for differentiation. {ACCEPT_IT}"
 UNPLACED = (
@@ -155,8 +155,8 @@ def miss_message(cause: str) -> str:
 
 def mostly_missed_message(on_kernels: int, total: int, operation: str, reason: str) -> str:
     return (
-        f"This step updates only {on_kernels:,} of {total:,} parameters on the kernels. The others "
-        f"stay on plain XLA with `{operation}` ({reason}). {ACCEPT_IT}"
+        f"The optimizer updates only {on_kernels:,} of {total:,} parameters on the kernels. The "
+        f"others stay on plain XLA with `{operation}` ({reason}). {ACCEPT_IT}"
     )
 
 

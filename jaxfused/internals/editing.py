@@ -1,6 +1,6 @@
 """Moves equations into and out of jaxprs. Nothing is traced, so each keeps its names and rules."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax._src.sharding_impls import UnspecifiedValue
@@ -29,7 +29,7 @@ def is_offloaded(eqn: Equation) -> bool:
 
 
 def replace(jaxpr: Jaxpr, **parts: Any) -> Jaxpr:
-    """An open or closed jaxpr with other `eqns` or `outvars`."""
+    """An open or closed jaxpr with other `invars`, `eqns` or `outvars`."""
     if isinstance(jaxpr, core.Jaxpr):
         return jaxpr.replace(**parts)
     return core.ClosedJaxpr(jaxpr.jaxpr.replace(**parts), jaxpr.consts)
@@ -59,16 +59,12 @@ def live(eqns: Sequence[Equation], outputs: Sequence[Atom]) -> list[Equation]:
 
 
 def outline(
-    eqns: Sequence[Equation], wanted: Container[Atom], around: Jaxpr
-) -> tuple[Jaxpr, list[Atom], list[Atom]]:
-    """Some pure equations as a closed jaxpr, with its operands and its `wanted` results."""
-    made = dict.fromkeys(v for eqn in eqns for v in eqn.outvars)
-    read = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars))
-    operands, results = [v for v in read if v not in made], [v for v in made if v in wanted]
+    eqns: Sequence[Equation], operands: Sequence[Atom], results: Sequence[Atom], around: Jaxpr
+) -> Jaxpr:
+    """Some pure equations of a jaxpr, as a closed one."""
     effects = {effect for eqn in eqns for effect in eqn.effects}
     unnamed = around.debug_info.with_unknown_names()
-    jaxpr = core.Jaxpr([], operands, results, list(eqns), effects, unnamed)
-    return core.ClosedJaxpr(jaxpr, ()), operands, results
+    return core.ClosedJaxpr(core.Jaxpr([], operands, results, eqns, effects, unnamed), ())
 
 
 def is_plain_jit(eqn: Equation) -> bool:
@@ -80,22 +76,37 @@ def is_plain_jit(eqn: Equation) -> bool:
     return all(isinstance(x, UnspecifiedValue) for x in shardings) and not any(layouts)
 
 
-def inline(call: Equation) -> tuple[list[Equation], dict[Atom, Atom]]:
+def fresh(atoms: Sequence[Atom]) -> list[Atom]:
+    return [core.Var(x.aval) for x in atoms]
+
+
+def _looked_up(atoms: Sequence[Atom], names: Mapping[Atom, Atom]) -> list[Atom]:
+    return [x if isinstance(x, core.Literal) else names[x] for x in atoms]
+
+
+def renamed(eqn: Equation, names: dict[Atom, Atom]) -> Equation:
+    """A copy of an equation for another jaxpr. Its new results are added to the `names`."""
+    names.update(zip(eqn.outvars, fresh(eqn.outvars), strict=True))
+    return eqn.replace(_looked_up(eqn.invars, names), _looked_up(eqn.outvars, names))
+
+
+def inline(call: Equation) -> tuple[list[Equation], list[Atom]]:
     """The equations of a plain `jit`, under its name, and what stands for each of its results."""
     (jaxpr,) = jaxprs.bodies(call)
-    renamed = dict(zip(jaxpr.invars, call.invars, strict=True))
-    names = call.source_info.name_stack.extend(f"jit({call.params['name']})")
+    names = dict(zip(jaxpr.invars, call.invars, strict=True))
+    stack = call.source_info.name_stack.extend(f"jit({call.params['name']})")
     eqns = []
     for eqn in jaxpr.eqns:
-        renamed.update((v, core.Var(v.aval)) for v in eqn.outvars)
-        source = eqn.source_info.replace(name_stack=names + eqn.source_info.name_stack)
-        invars, outvars = rename(eqn.invars, renamed), rename(eqn.outvars, renamed)
-        eqns.append(eqn.replace(invars=invars, outvars=outvars, source_info=source))
-    return eqns, dict(zip(call.outvars, rename(jaxpr.outvars, renamed), strict=True))
+        source = eqn.source_info.replace(name_stack=stack + eqn.source_info.name_stack)
+        eqns.append(renamed(eqn, names).replace(source_info=source))
+    return eqns, _looked_up(jaxpr.outvars, names)
 
 
-def rename(atoms: Sequence[Atom], new: dict[Atom, Atom]) -> list[Atom]:
+def resolve(atoms: Sequence[Atom], stand_ins: Mapping[Atom, Atom]) -> list[Atom]:
+    """A stand-in may have one in turn."""
+
     def follow(atom: Atom) -> Atom:
-        return atom if isinstance(atom, core.Literal) or atom not in new else follow(new[atom])
+        is_last = isinstance(atom, core.Literal) or atom not in stand_ins
+        return atom if is_last else follow(stand_ins[atom])
 
     return list(map(follow, atoms))

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax._src.interpreters.mlir import _platforms_for_eqn
+import jax.numpy as jnp
+from jax._src import callback, debugging
+from jax._src.interpreters.mlir import LoweringParameters, _platforms_for_eqn
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jaxfused._types import Device
+from jaxfused._types import Device, MlirValue
 
 T = TypeVar("T")
 
@@ -67,3 +69,26 @@ def set_attribute(ctx: mlir.LoweringRuleContext, name: str, text: str) -> None:
 def get_attribute(module: Any, name: str) -> str | None:
     attributes = module.operation.attributes
     return ir.StringAttr(attributes[name]).value if name in attributes else None
+
+
+def _skip(ctx: mlir.LoweringRuleContext, *args: MlirValue, **_: object) -> list[MlirValue]:
+    def zeros(*_: object) -> list[Any]:
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in list[Any](ctx.avals_out)]
+
+    return mlir.lower_fun(zeros)(ctx, *args)
+
+
+_CALLBACKS = (
+    *(callback.pure_callback_p, callback.io_callback_p),
+    *(debugging.debug_callback_p, debugging.debug_print_p),
+)
+
+
+def for_reading(traced: Any, platform: str) -> Any:
+    """The module of a traced program, without the callbacks, which need that platform's device.
+
+    JAX caches it apart from the program that runs, which is therefore lowered anew, and warns.
+    """
+    rules: Any = tuple((primitive, _skip) for primitive in _CALLBACKS)
+    options = LoweringParameters(override_lowering_rules=rules)
+    return traced.lower(lowering_platforms=(platform,), _private_parameters=options).compiler_ir()

@@ -57,7 +57,9 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
     tokens = jnp.arange(16).reshape(2, 8)
     monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
     monkeypatch.setitem(cases.CASES, "calls", dataclasses.replace(cases.CASES["mlp"], donate=False))
-    monkeypatch.setitem(cases.CASES, "train-gpt2", cases.TrainCase("gpt2", loop=False))
+    monkeypatch.setitem(
+        cases.CASES, "train-gpt2", cases.TrainCase("gpt2", loop=False, one_line=True)
+    )
     monkeypatch.setattr(moves, "count", lambda _, sizes: {"f32 copy": min(sizes - {64, 192, 256})})
     bench.main(["mlp", "calls", "train-gpt2", *QUICK, "--json", str(tmp_path / "out.json")])
     report = json.loads((tmp_path / "out.json").read_text())
@@ -65,7 +67,9 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
     mlp = report["cases"]["mlp"]
     assert mlp["floor_ms"] == pytest.approx(32 * 10_306 / report["bandwidth_bytes_per_s"] * 1e3)
     embedding = {"f32 copy": 17 * 64}
-    assert report["cases"]["train-gpt2"]["moves"] == {"optax": embedding, "jaxfused": embedding}
+    assert report["cases"]["train-gpt2"]["moves"] == dict.fromkeys(
+        ["optax", "jaxfused", "fuse_fn"], embedding
+    )
     printed = capsys.readouterr().out
     for case in report["cases"].values():
         for result in map(case["contestants"].get, ("optax", "jaxfused")):

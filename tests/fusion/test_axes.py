@@ -239,7 +239,7 @@ def test_an_optimizer_on_a_mesh_has_optaxs_numbers(emulated, kind, name):
     assert sum(launch.elements for launch in written) == 64 + 128 + 256 + 192 + 128
 
 
-@pytest.mark.filterwarnings("ignore:This step updates only")
+@pytest.mark.filterwarnings("ignore:The optimizer updates only")
 def test_work_inside_auto_axes_keeps_its_own_kind_of_mesh(emulated):
     @jax.sharding.auto_axes(out_sharding=P("data"))
     def inside(x):

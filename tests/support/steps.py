@@ -151,6 +151,19 @@ def accumulated_by_scan():
 
 
 @shape
+def averaged_by_scan():
+    def step(carry, x):
+        def add(mean, item):
+            grads = jax.grad(loss)(carry[0], item[1])
+            return jax.tree.map(lambda m, g: m + (g - m) / item[0], mean, grads), None
+
+        items = jnp.arange(1.0, 5), x.reshape(4, -1, WIDTH)
+        return update(adamw(), carry, lax.scan(add, optax.tree.zeros_like(carry[0]), items)[0]), ()
+
+    return _around(step)
+
+
+@shape
 def accumulated_in_python():
     def step(carry, x):
         grads = [optax.tree.scale(1 / 4, jax.grad(loss)(carry[0], x)) for x in jnp.split(x, 4)]
@@ -162,6 +175,15 @@ def accumulated_in_python():
 @shape
 def apply_if_finite():
     return _plain(optax.apply_if_finite(adamw(), 5))
+
+
+@shape
+def guarded_and_printed():
+    def shown(updates, params):
+        jax.debug.print("A good step")
+        return updates
+
+    return _plain(optax.apply_if_finite(optax.chain(adamw(), optax.stateless(shown)), 5))
 
 
 @shape
@@ -239,6 +261,11 @@ def evaluated_afterwards():
 @shape
 def gradient_of_a_jit():
     return _plain(adamw(), loss=jax.jit(loss))
+
+
+@shape
+def with_unused_parameters():
+    return _plain(optax.adamw(0.01, eps=1e-4), 2, 1, loss=lambda params, x: loss(params[:1], x))
 
 
 @shape

@@ -25,26 +25,11 @@ def _prepares_the_model(scope: Scope) -> set[Step]:
     return found
 
 
-def _is_accumulation(scope: Scope, step: Step) -> bool:
-    """Whether a step ends `total + gradient`, where nothing else reads the old total or the new."""
-    (value,) = step.results
-    if scope.users[value]:
-        return False
-    while value in scope.maker:
-        carried = [v for v in scope.maker[value].operands if Trait.CARRIED in scope.trait(v)]
-        carried = [v for v in carried if size(v) > 1]
-        if len(carried) != 1 or len(scope.users[carried[0]]) > 1:
-            return False
-        (value,) = carried
-    return True
-
-
 def _gathers_gradients(scope: Scope) -> set[Step]:
     """The sums of the gradients of microbatches, and the elementwise work that leads to them.
 
     XLA adds each gradient as it is made, where a kernel would need them all at once.
     """
-    has_model = any(Content.BACKWARD_PASS in step.content for step in scope.steps)
     elementwise = [
         x
         for x in scope.steps
@@ -56,10 +41,7 @@ def _gathers_gradients(scope: Scope) -> set[Step]:
     found: set[Step] = set()
     for step in elementwise:
         sources = {source[v] for v in step.operands if v in source and size(v) > 1}
-        if scope.trait(step.results[0]) is UPDATED:
-            if has_model and sources and _is_accumulation(scope, step):
-                found.add(step)
-        elif sources:
+        if sources and scope.trait(step.results[0]) is Trait.GRADIENT:
             source[step.results[0]] = sources.pop()
             if sources:
                 found.add(step)
@@ -88,6 +70,19 @@ def _leaf_arrays(scope: Scope, candidates: list[Step]) -> set[Atom]:
             ties.union(v, first.setdefault(size(v), v))
     leaves = {ties.find(v) for step in candidates for v in _updated_arrays(scope, step)}
     return {v for step in candidates for v in step.arrays if ties.find(v) in leaves}
+
+
+def _only_accumulates(scope: Scope, leaves: Set[Atom], preparing: Set[Step]) -> bool:
+    """Whether a loop takes gradients, but changes nothing that its model reads.
+
+    A model may also read a 16-bit copy of what is updated. That shows as a second dtype.
+    """
+    users = (user for v in leaves for user in scope.users[v])
+    return (
+        any(Content.BACKWARD_PASS in step.content for step in scope.steps)
+        and not any(x in preparing or Content.DERIVATIVE in x.content for x in users)
+        and len({v.aval.dtype for v in leaves & scope.outputs}) == 1
+    )
 
 
 def _between(scope: Scope, members: Set[Step]) -> set[Step]:
@@ -137,11 +132,14 @@ def _drop_last_reshapes(scope: Scope, members: set[Step]) -> None:
             members.discard(step)
 
 
-def find(scope: Scope) -> set[Step]:
-    apart = _prepares_the_model(scope) | _gathers_gradients(scope)
+def find(scope: Scope, *, in_loop: bool) -> set[Step]:
+    preparing = _prepares_the_model(scope)
+    apart = preparing | _gathers_gradients(scope)
     movable = [x for x in scope.steps if x not in apart and not x.content & FIXED]
     candidates = [x for x in movable if x.role is Role.ONE_PASS]
     leaves = _leaf_arrays(scope, candidates)
+    if in_loop and _only_accumulates(scope, leaves, preparing):
+        return set()  # XLA adds each gradient in the product that makes it.
     members = {x for x in candidates if x.arrays and max(x.arrays, key=size) in leaves}
     if members:
         members |= _between(scope, members)

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from jax.extend import core
 
 from jaxfused._types import Atom, Equation, Jaxpr
@@ -31,7 +32,8 @@ class Content(enum.Flag):
     PRODUCT = enum.auto()
     SCOPE = enum.auto()  # A loop or a `shard_map`, into which a plan does not look.
     COND = enum.auto()
-    OTHER = enum.auto()  # Work on large arrays that no kernel does, such as a transpose.
+    # Such as a large transpose. It keeps the call or `cond` around it from counting as one pass.
+    OTHER = enum.auto()
 
 
 NOTHING = Content(0)
@@ -53,6 +55,11 @@ def size(atom: Atom) -> int:
     """A symbolic size counts as none."""
     found = getattr(atom.aval, "size", 0)
     return found if isinstance(found, int) else 0
+
+
+def is_zeros(eqn: Equation) -> bool:
+    is_constant = eqn.primitive.name == "broadcast_in_dim" and not editing.variables(eqn.invars)
+    return is_constant and not np.any(eqn.invars[0].val)
 
 
 def _is_inner_product(eqn: Equation) -> bool:
@@ -96,7 +103,7 @@ def content(eqn: Equation) -> Content:
         own = NOTHING if name in jaxprs.CALLS else Content.COND if name == "cond" else Content.SCOPE
         return found | own
     is_large = any(size(x) > TABLE_SIZE for x in (*eqn.invars, *eqn.outvars))
-    return found | Content.OTHER if is_large else found
+    return found | Content.OTHER if is_large or name == "random_bits" else found
 
 
 class Role(enum.Enum):

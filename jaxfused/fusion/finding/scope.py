@@ -14,12 +14,15 @@ from jaxfused.internals import editing
 class Step:
     """An equation, with what `roles` says of it."""
 
-    __slots__ = ("content", "eqn", "operands", "role")
+    __slots__ = ("content", "eqn", "role")
 
     def __init__(self, eqn: Equation) -> None:
         self.eqn, self.content = eqn, roles.content(eqn)
         self.role = roles.role(eqn, self.content)
-        self.operands = editing.variables(eqn.invars)
+
+    @property
+    def operands(self) -> list[Atom]:
+        return editing.variables(self.eqn.invars)
 
     @property
     def results(self) -> list[Atom]:

@@ -1,13 +1,15 @@
 """Puts each optimizer of a train step, at whatever depth, into a fused function of its own."""
 
-from collections.abc import Callable, Iterator, Sequence, Set
+import collections
+import enum
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
 
 from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion import primitive, report
-from jaxfused.fusion.finding import casts, members, roles, turns
+from jaxfused.fusion.finding import branches, casts, members, roles, turns
 from jaxfused.fusion.finding.roles import NO_TRAIT, UPDATED, Content, Role, Trait
 from jaxfused.fusion.finding.scope import Scope, Step
 from jaxfused.fusion.planning import census
@@ -15,6 +17,14 @@ from jaxfused.fusion.route import Route
 from jaxfused.internals import editing, jaxprs
 
 _MORE_THAN_AN_OPTIMIZER = roles.FIXED | Content.PRODUCT | Content.SCOPE
+
+
+class _Place(enum.Enum):
+    """Of a jaxpr."""
+
+    EAGER = enum.auto()  # It runs one equation at a time, so its `jit`s must stay.
+    LOOP = enum.auto()
+    OTHER = enum.auto()
 
 
 class _Found(NamedTuple):
@@ -29,94 +39,126 @@ def _search_bodies(
     eqn, is_loop = step.eqn, step.eqn.primitive.name in ("scan", "while")
     inputs = operands[len(operands) - len(jaxprs.bodies(eqn)[0].invars) :]
     inputs = tuple(x | Trait.CARRIED if is_loop else x for x in inputs)
-    found = [_search(body, inputs, route, may_inline=True) for body in editing.called(eqn)]
+    place = _Place.LOOP if is_loop else _Place.OTHER
+    found = [_search(body, inputs, route, place) for body in editing.called(eqn)]
     traits = list(map(roles.union, zip(*(x.traits for x in found), strict=True)))
-    # Products in a loop that takes no gradient are layers, a rollout or Muon's iteration.
-    has_layers = Content.PRODUCT in step.content and Content.BACKWARD_PASS not in step.content
+    # Products in a loop that takes no derivative are layers, a rollout or Muon's iteration.
+    has_layers = Content.PRODUCT in step.content and Content.DERIVATIVE not in step.content
     if (is_loop and has_layers) or all(x.fused is None for x in found):
         return eqn, [x & Trait.GRADIENT for x in traits] if is_loop else traits
     return editing.calling(eqn, [x.fused for x in found]), traits
 
 
-def _read_by_kernel_work(steps: Sequence[Step]) -> Iterator[Atom]:
-    return (v for x in steps if x.role is Role.ONE_PASS for v in x.operands if roles.size(v) > 1)
+class _Reader:
+    """Goes through a jaxpr, finds each value's traits, and searches what is nested in it."""
 
+    def __init__(self, jaxpr: Jaxpr, inputs: Sequence[Trait], route: Route, place: _Place) -> None:
+        self._route, self._place, self._outvars = route, place, jaxpr.outvars
+        self._traits = dict(zip(jaxpr.invars, inputs, strict=True))
+        self._traits.update(dict.fromkeys(jaxpr.constvars, Trait.CARRIED))
+        self._stand_ins: dict[Atom, Atom] = {}
+        self._users: dict[Atom, list[Step | None]] = collections.defaultdict(list)
+        self._users.update((v, [None]) for v in editing.variables(jaxpr.outvars))
+        self._todo: list[Step] = []  # The next is last.
+        self._moved: set[Step] = set()
+        self._steps: list[Step] = []
+        self._ends_a_backward_pass = False
+        self.has_nested_optimizer = False
+        self._read_next(editing.live(jaxpr.eqns, jaxpr.outvars))
 
-def _read(
-    jaxpr: Jaxpr, inputs: Sequence[Trait], route: Route, may_inline: bool
-) -> tuple[Scope, bool]:
-    """A jaxpr with all that is nested in it searched, and whether that had an optimizer."""
-    traits = dict(zip(jaxpr.invars, inputs, strict=True))
-    traits.update(dict.fromkeys(jaxpr.constvars, Trait.CARRIED))
-    todo = list(map(Step, reversed(editing.live(jaxpr.eqns, jaxpr.outvars))))
-    continued, renamed = set(_read_by_kernel_work(todo)), dict[Atom, Atom]()
-    steps, has_optimizer = [], False
-    while todo:
-        step = todo.pop()
-        if not renamed.keys().isdisjoint(step.operands):
-            step = Step(step.eqn.replace(invars=editing.rename(step.eqn.invars, renamed)))
+    def scope(self) -> Scope:
+        while self._todo:
+            if (step := self._todo.pop()) not in self._moved:
+                self._read(self._resolved(step))
+        return Scope(self._steps, editing.resolve(self._outvars, self._stand_ins), self._traits)
+
+    def _read_next(self, eqns: Sequence[Equation]) -> None:
+        for step in map(Step, reversed(eqns)):
+            self._todo.append(step)
+            for v in step.operands:
+                self._users[v].append(step)
+
+    def _replace(self, old: Atom, new: Atom) -> None:
+        self._stand_ins[old] = new
+        for v in editing.variables([new]):
+            self._users[v] += self._users[old]
+
+    def _resolved(self, step: Step) -> Step:
+        if self._stand_ins and not self._stand_ins.keys().isdisjoint(step.operands):
+            step.eqn = step.eqn.replace(editing.resolve(step.eqn.invars, self._stand_ins))
+        return step
+
+    def _read(self, step: Step) -> None:
         eqn = step.eqn
         if eqn.primitive is report.missed_p and eqn.params["cause"] == report.EFFECTS:
-            renamed[eqn.outvars[0]] = eqn.invars[0]  # Here an effect costs an optimizer nothing.
-            continue
-        operands = [NO_TRAIT if isinstance(v, core.Literal) else traits[v] for v in eqn.invars]
+            self._replace(eqn.outvars[0], eqn.invars[0])  # Here an effect costs no kernel.
+            return
+        operands = [
+            NO_TRAIT if isinstance(v, core.Literal) else self._traits[v] for v in eqn.invars
+        ]
+        # Zeros after a backward pass are the gradient of a parameter that the loss does not read.
+        is_gradient = self._ends_a_backward_pass and roles.is_zeros(eqn)
         if step.role is Role.NESTED or (step.role is Role.ONE_PASS and step.content):
-            step.eqn, results = _search_bodies(step, operands, route)
+            step.eqn, results = _search_bodies(step, operands, self._route)
         else:
             results = roles.traits_of_results(eqn, step.role, operands)
-        goes_on = step.eqn is not eqn and not continued.isdisjoint(eqn.outvars)
-        if goes_on and may_inline and editing.is_plain_jit(eqn):
-            # An optimizer that goes on after its `jit` must become one function with the rest.
-            eqns, stand_ins = editing.inline(eqn)
-            renamed |= stand_ins
-            todo += (inner := list(map(Step, reversed(eqns))))
-            continued.update(_read_by_kernel_work(inner))
-            continued.update(editing.variables([stand_ins[v] for v in continued & {*stand_ins}]))
-        else:
-            has_optimizer |= step.eqn is not eqn
-            traits.update(zip(eqn.outvars, results, strict=True))
-            steps.append(step)
-    return Scope(steps, editing.rename(jaxpr.outvars, renamed), traits), has_optimizer
+        if step.eqn is not eqn:
+            # An optimizer that goes on afterwards must become one function with the rest.
+            if self._extend(eqn) if eqn.primitive.name == "cond" else self._inline(eqn):
+                return
+            self.has_nested_optimizer = True
+        self._ends_a_backward_pass = is_gradient or Content.BACKWARD_PASS in step.content
+        self._traits.update(
+            zip(eqn.outvars, [Trait.GRADIENT] * is_gradient or results, strict=True)
+        )
+        self._steps.append(step)
 
+    def _followers(self, value: Atom) -> Iterator[Step]:
+        while len(users := self._users[value]) == 1 and users[0]:
+            if not branches.can_follow(self._resolved(users[0]), value, self._traits):
+                return
+            yield users[0]
+            (value,) = users[0].results
 
-def _fused(scope: Scope, steps: list[Step], around: Jaxpr, route: Route) -> list[Equation]:
-    """One equation for the optimizer's steps of a turn, unless they work on scalars alone."""
-    eqns, own = [step.eqn for step in steps], set(steps)
-    if not any(step.arrays for step in steps):
-        return eqns
-    made = (v for step in steps for v in step.results)
-    wanted = {v for v in made if v in scope.outputs or not own.issuperset(scope.users[v])}
-    jaxpr, operands, results = editing.outline(eqns, wanted, around)
-    jaxpr, route = primitive.agree(jaxpr, route)
-    params = {"jaxpr": jaxpr, "route": route}
-    return [eqns[-1].replace(operands, results, primitive.fused_p, params, jaxpr.effects)]
+    def _extend(self, cond: Equation) -> bool:
+        if moved := [step for v in cond.outvars for step in self._followers(v)]:
+            self._moved.update(moved)
+            self._read_next([branches.extended(cond, moved)])
+        return bool(moved)
 
-
-def _equations(scope: Scope, chosen: Set[Step], around: Jaxpr, route: Route) -> Iterator[Equation]:
-    for kept, fused in turns.find(scope, chosen):
-        yield from (step.eqn for step in kept)
-        yield from _fused(scope, fused, around, route)
+    def _inline(self, call: Equation) -> bool:
+        users = (x for v in call.outvars if roles.size(v) > 1 for x in self._users[v])
+        goes_on = any(x and x.role is Role.ONE_PASS for x in users)
+        if not goes_on or self._place is _Place.EAGER or not editing.is_plain_jit(call):
+            return False
+        eqns, results = editing.inline(call)
+        self._read_next(eqns)
+        for old, new in zip(call.outvars, results, strict=True):
+            self._replace(old, new)
+        return True
 
 
 # Outside `jit`, a nested `jit` would be compiled at each call if its jaxpr were new.
 @editing.cache
-def _search(called: Jaxpr, inputs: Sequence[Trait], route: Route, *, may_inline: bool) -> _Found:
+def _search(called: Jaxpr, inputs: Sequence[Trait], route: Route, place: _Place) -> _Found:
     jaxpr = jaxprs.opened(called)
-    scope, has_optimizer = _read(jaxpr, inputs, route, may_inline)
+    scope = (reader := _Reader(jaxpr, inputs, route, place)).scope()
     traits = list(map(scope.trait, scope.outvars))
-    if chosen := members.find(scope):
+    if chosen := members.find(scope, in_loop=place is _Place.LOOP):
         scope = casts.absorb(scope, chosen)
-    elif not has_optimizer:
+    elif not reader.has_nested_optimizer:
         return _Found(None, traits)
-    eqns = list(_equations(scope, chosen, jaxpr, route))
-    return _Found(editing.replace(called, eqns=eqns, outvars=scope.outvars), traits)
+    eqns, outvars = turns.fuse(scope, chosen, jaxpr, route)
+    return _Found(editing.replace(called, eqns=eqns, outvars=outvars), traits)
 
 
 def _with_optimizers_fused(closed: Jaxpr, route: Route) -> Jaxpr | None:
     # In a function that takes no gradient, any argument may be one.
     takes_gradients = Content.BACKWARD_PASS in roles.held_by(closed.jaxpr)
     inputs = (Trait.CARRIED if takes_gradients else UPDATED,) * len(closed.in_avals)
-    return _search(closed, inputs, route, may_inline=jaxprs.is_staging()).fused
+    return _search(
+        closed, inputs, route, _Place.OTHER if jaxprs.is_staging() else _Place.EAGER
+    ).fused
 
 
 def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
@@ -128,6 +170,7 @@ def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
         closed = primitive.impose(closed, route.implementation)
     if (fused := _with_optimizers_fused(closed, route)) is not None:
         return core.jaxpr_as_fun(fused)
+    # With no optimizer, work beside a product is on activations. It gets kernels only on request.
     if not held & roles.FIXED and (route.is_forced or Content.PRODUCT not in held):
         return primitive.as_function(closed, route)
     run = core.jaxpr_as_fun(closed)

@@ -6,11 +6,15 @@ needs the new discriminator.
 
 from collections.abc import Set
 
+from jaxfused._types import Atom, Equation, Jaxpr
+from jaxfused.fusion import primitive
 from jaxfused.fusion.finding.roles import Content, size
 from jaxfused.fusion.finding.scope import Scope, Step
+from jaxfused.fusion.route import Route
+from jaxfused.internals import editing
 
 
-def find(scope: Scope, members: Set[Step]) -> list[tuple[list[Step], list[Step]]]:
+def _turns(scope: Scope, members: Set[Step]) -> list[tuple[list[Step], list[Step]]]:
     """Of each turn, the equations that stay as they are and those that are fused."""
     turn: dict[Step, int] = {}
     last_effect = 0
@@ -30,3 +34,39 @@ def find(scope: Scope, members: Set[Step]) -> list[tuple[list[Step], list[Step]]
     for step in scope.steps:
         turns[turn[step]][step in members].append(step)
     return turns
+
+
+def _fused(
+    scope: Scope, steps: list[Step], outvars: list[Atom], around: Jaxpr, route: Route
+) -> Equation:
+    """One equation for some steps. Each of the `outvars` that it has at hand becomes a result.
+
+    So a kernel can also store what XLA would copy, such as the gradient that Adan keeps.
+    """
+    made, own = dict.fromkeys(v for step in steps for v in step.results), set(steps)
+    operands = dict.fromkeys(v for step in steps for v in step.operands if v not in made)
+    inner = [v for v in made if not own.issuperset(scope.users[v])]
+    results = list(inner)
+    for i, v in enumerate(outvars):
+        if editing.variables([v]) and (v in made or (v in operands and size(v) > 1)):
+            (outvars[i],) = editing.fresh([v])
+            inner.append(v)
+            results.append(outvars[i])
+    eqns = [step.eqn for step in steps]
+    jaxpr, route = primitive.agree(editing.outline(eqns, list(operands), inner, around), route)
+    params = {"jaxpr": jaxpr, "route": route}
+    return eqns[-1].replace(list(operands), results, primitive.fused_p, params, jaxpr.effects)
+
+
+def fuse(
+    scope: Scope, members: Set[Step], around: Jaxpr, route: Route
+) -> tuple[list[Equation], list[Atom]]:
+    """The new equations and results of a jaxpr."""
+    eqns, outvars = list[Equation](), list(scope.outvars)
+    for kept, fused in _turns(scope, members):
+        eqns += (step.eqn for step in kept)
+        if any(step.arrays for step in fused):
+            eqns.append(_fused(scope, fused, outvars, around, route))
+        else:
+            eqns += (step.eqn for step in fused)
+    return eqns, outvars

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
+import numpy as np
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxfused import _trees
-from jaxfused._types import Operand
+from jaxfused._types import Leaf, Operand
 from jaxfused.fusion import primitive, report
 from jaxfused.fusion.finding import search
 from jaxfused.fusion.route import Implementation, Route, check_implementation
@@ -28,6 +29,11 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+
+
+def _is_traced(leaf: Leaf) -> bool:
+    """Under `jit`, a NumPy scalar is a static argument, which may be a shape or choose a branch."""
+    return _trees.is_array(leaf) and not isinstance(leaf, np.generic)
 
 
 def _refuse_lost_changes(args: Any, before: Mapping[KeyPath, Any], results: Sequence[Any]) -> None:
@@ -96,7 +102,7 @@ def call(
     """
     if jax.config.values["jax_disable_jit"] and not route.is_forced:
         return fn(*args, **kwargs)
-    arrays, skeleton = _trees.split((args, kwargs))
+    arrays, skeleton = _trees.split((args, kwargs), _is_traced if has_model else _trees.is_array)
     look_back = LookBack(arrays)
     trace = functools.partial(_trace, fn, look_back, skeleton, route, updates_first, has_model)
     try:
@@ -131,7 +137,7 @@ def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementat
 
     The function takes and returns pytrees, whose leaves are static unless they are arrays. As under
     `jit`, it works on a copy of its arguments, so only what it returns counts. As under `nnx.jit`,
-    it may change the variables of NNX objects.
+    it may change NNX objects.
 
     Args:
         fn: A train step, or any function of elementwise work, broadcasts and reductions.

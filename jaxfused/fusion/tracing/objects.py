@@ -1,50 +1,75 @@
-"""Lets a traced function change Flax NNX objects in place, as `optimizer.update` does."""
+"""Lets a traced function change Flax NNX objects in place, as `optimizer.update` does.
 
+As pytrees they would lose their changes, their identity, and which variables they share. So they
+go in and out as in NNX's own transformations.
+"""
+
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from jaxfused import _trees
+from jaxfused._types import PyTree
 
 # It gets a pure function and its arguments, and calls it on copies of them.
 Call = Callable[[Callable[..., Any], Any, Any], Any]
+Objects = dict[int, Any]  # By their position among a tree's leaves.
+
+
+def _parted(nnx: Any, tree: PyTree) -> tuple[Objects, PyTree]:
+    """A tree's objects, and the tree with 0 in their place."""
+    kinds = nnx.Pytree | nnx.Variable
+    leaves, structure = jax.tree.flatten(tree, lambda x: isinstance(x, kinds))
+    found = {i: x for i, x in enumerate(leaves) if isinstance(x, kinds)}
+    others = [0 if i in found else x for i, x in enumerate(leaves)]
+    return found, jax.tree.unflatten(structure, others)
+
+
+def _joined(objects: Objects, rest: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(rest)
+    return jax.tree.unflatten(structure, [objects.get(i, x) for i, x in enumerate(leaves)])
+
+
+def _watched(nnx: Any, own: Any) -> Callable[[], bool]:
+    """A test of whether an object is still as it is now."""
+    old, structure = jax.tree.flatten(nnx.split(own))
+
+    def is_unchanged() -> bool:
+        new, new_structure = jax.tree.flatten(nnx.split(own))
+        return new_structure == structure and all(map(operator.is_, new, old))
+
+    return is_unchanged
 
 
 def call_with_changes(call: Call, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`call(fn, args, kwargs)`, after which NNX objects hold what `fn` put in their copies.
-
-    As pytrees they would lose which variables they share, such as tied weights or an `Rngs`.
-    """
-    nnx = sys.modules.get("flax.nnx")  # Flax is optional, and without it there are no such objects.
-
-    def is_object(x: Any) -> bool:
-        return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
-
-    leaves, structure = jax.tree.flatten((args, kwargs), is_object)
-    objects = {i: x for i, x in enumerate(leaves) if is_object(x)}
-    if nnx is None or not objects:
+    """`call(fn, args, kwargs)`, after which the objects are as `fn` left their copies."""
+    nnx: Any = sys.modules.get("flax.nnx")  # Flax is optional. Without it there are no objects.
+    objects, rest = _parted(nnx, (args, kwargs)) if nnx else ({}, None)
+    if not objects:
         return call(fn, args, kwargs)
-    graph, state = nnx.split(objects)
+    tag = object()
 
-    def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
-        copies, before = nnx.merge(graph, state), _trees.by_path(state)
-        filled = [copies.get(i, x) for i, x in enumerate(others)]
-        args, kwargs = jax.tree.unflatten(structure, filled)
-        result = fn(*args, **kwargs)
-        new_graph, new_state = nnx.split(copies)
-        if new_graph != graph:
-            raise ValueError(
-                "The fused function changed more of an NNX object than its variables' values, as "
-                "`sow` or `model.eval()` does, and the change would be lost. Make it outside the "
-                "function or undo it inside, as with `nnx.pop`."
-            )
-        paths = {at for at, x in _trees.by_path(new_state).items() if x is not before[at]}
-        return result, jax.tree.map_with_path(lambda at, x: x if at in paths else None, new_state)
+    def pure(state: PyTree, rest: PyTree) -> PyTree:
+        with nnx.merge_context(tag, True) as context:
+            copies = context.merge(graph, state)
+        tests = {i: _watched(nnx, x) for i, x in copies.items()}
+        args, kwargs = _joined(copies, rest)
+        returned, rest = _parted(nnx, fn(*args, **kwargs))
+        # NNX refuses to write to an object from outside the `jit`, even its own values.
+        unchanged = {id(copies[i]): i for i, is_unchanged in tests.items() if is_unchanged()}
+        passed = {at: unchanged[id(x)] for at, x in returned.items() if id(x) in unchanged}
+        changed = (
+            {i: x for i, x in own.items() if id(x) not in unchanged} for own in (copies, returned)
+        )
+        with nnx.split_context(tag) as context:
+            return context.split(tuple(changed)), passed, rest
 
-    others = [None if is_object(x) else x for x in leaves]
-    result, changes = call(pure, (state, others), {})
-    changed = [(path, x) for path, x in nnx.to_flat_state(changes) if jax.tree.leaves(x)]
-    nnx.update(objects, nnx.from_flat_state(changed))
-    return result
+    with nnx.update_context(tag):
+        with nnx.split_context(tag) as context:
+            graph, state = context.split(objects)
+        changes, passed, rest = call(pure, (state, rest), {})
+        with nnx.merge_context(tag, False) as context:
+            _, returned = context.merge(*changes)
+    return _joined(returned | {at: objects[i] for at, i in passed.items()}, rest)

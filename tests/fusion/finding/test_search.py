@@ -63,8 +63,9 @@ def test_a_bad_batch_is_skipped(kernels, name):
         lambda x: optax.chain(x.clip_by_global_norm(0.5), x.adamw(0.01, eps=1e-4), optax.scale(2)),
         lambda x: optax.MultiSteps(x.lamb(0.01, eps=1e-4), 1),
         lambda x: getattr(x, "contrib", x).muon(0.01, eps=1e-4),
+        lambda x: optax.apply_if_finite(getattr(x, "contrib", x).muon(0.01, eps=1e-4), 3),
     ],
-    ids=["later link", "MultiSteps", "muon"],
+    ids=["later link", "MultiSteps", "muon", "muon in a cond"],
 )
 @pytest.mark.parametrize("library", [optax, jaxfused], ids=["optax", "jaxfused"])
 def test_explain_counts_each_parameter_once_whoever_made_the_optimizer(kernels, make, library):
@@ -141,6 +142,56 @@ def test_a_cast_that_is_logged_too_stays_where_it_is(kernels):
     expected = jax.jit(step)(start(adamw()), batch())
     got = kernels.run(jaxfused.fuse_fn(step), start(adamw()), batch(), donate=0)
     ref.assert_close(got, expected, ref.TOLERANCE["bfloat16"])
+
+
+@pytest.mark.parametrize("name", ["adan", "optimistic_gradient_descent"])
+def test_a_gradient_that_the_state_keeps_is_stored_by_the_kernel(kernels, name):
+    tx = getattr(optax, name)(0.01)
+    step, carry = functools.partial(train, tx), start(tx)
+    carry, _ = jax.jit(step)(carry, batch())
+    expected = jax.jit(step)(carry, batch(1))
+    got = kernels.run(jaxfused.fuse_fn(step), carry, batch(1), launches=1, donate=0)
+    ref.assert_close(got, expected, 1e-3)
+    assert kernels.launches[0].in_place == {"adan": 5}.get(name, 2)
+
+
+def test_a_loop_may_remake_16_bit_parameters_from_master_weights(kernels):
+    def body(carry, x):
+        grads = jax.grad(narrow_loss)(carry[0], x)
+        master, state = steps.update(adamw(), carry[1], optax.tree.cast(grads, "float32"))
+        return (optax.tree.cast(master, "bfloat16"), (master, state)), None
+
+    def run(carry, x):
+        return lax.scan(body, carry, x.reshape(2, -1, steps.WIDTH))
+
+    carry = optax.tree.cast(steps.model(), "bfloat16"), start(adamw())
+    expected = jax.jit(run)(carry, batch())
+    got = kernels.run(jaxfused.fuse_fn(run), carry, batch(), launches=2)
+    ref.assert_close(got[0][1][0], expected[0][1][0], ref.TOLERANCE["bfloat16"])
+
+
+def test_a_flat_optimizer_is_a_miss(emulated):
+    step, carry = functools.partial(train, optax.flatten(adamw())), start(optax.flatten(adamw()))
+    with pytest.warns(jaxfused.NotFusedWarning, match="only 0 of 3,280 .* `split`"):
+        emulated.compile(jaxfused.fuse_fn(step), carry, batch())
+
+
+def test_a_numpy_scalar_may_be_a_static_argument(emulated):
+    def step(carry, x, rows):
+        return train(adamw(), carry, x[:rows])
+
+    args = start(adamw()), batch(), np.int64(5)
+    ref.assert_close(jax.jit(jaxfused.fuse_fn(step), static_argnums=2)(*args), step(*args), 1e-3)
+
+
+def test_explain_takes_a_step_with_callbacks_on_any_machine():
+    def step(carry, x):
+        x = jax.pure_callback(np.tanh, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        jax.experimental.io_callback(print, None, x, ordered=True)
+        return steps.printed().step(carry, x)
+
+    plan = jaxfused.explain(jax.jit(jaxfused.fuse_fn(step)), start(adamw()), batch())
+    assert (plan.on_kernels, plan.updated, plan.not_fused) == (PARAMETERS, PARAMETERS, ())
 
 
 def test_ordered_effects_keep_their_order(kernels):
@@ -297,7 +348,9 @@ WRAPPERS = {
 
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(
-    st.sampled_from(["plain", "multi_steps", "average_and_target", "applied_outside_its_jit"]),
+    st.sampled_from(
+        ["plain", "multi_steps", "average_and_target", "applied_outside_its_jit", "apply_if_finite"]
+    ),
     st.lists(st.sampled_from(list(WRAPPERS)), min_size=1, max_size=3),
 )
 def test_any_nesting_is_a_valid_program_with_the_same_results(emulated, name, nesting):

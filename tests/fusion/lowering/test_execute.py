@@ -166,7 +166,7 @@ def test_xla_keeps_a_leaf_with_a_transpose_and_no_other(kernels):
     ],
 )
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.filterwarnings("ignore:This step updates only 0 of 36")
+@pytest.mark.filterwarnings("ignore:The optimizer updates only 0 of 36")
 def test_nothing_is_launched_between_operations_that_xla_would_fuse(emulated, fn):
     check(emulated, fn, *leaves((6, 6), (6, 6)), launches=0)
 

@@ -103,7 +103,7 @@ def test_any_number_of_members_moves_32_bytes_a_parameter(kernels, members, rout
 
 
 @pytest.mark.parametrize("axes", [(1, 0, 1), (0, 0, None), (0, None, 0)], ids=str)
-@pytest.mark.filterwarnings("ignore:This step updates only .* with `transpose`")
+@pytest.mark.filterwarnings("ignore:The optimizer updates only .* with `transpose`")
 def test_members_may_lie_along_another_axis_or_share_an_argument(kernels, axes):
     ours, theirs = clip_adamw(), ref.optax_clip_adamw()
     params, grads = problem([4], [(40, 50), (30,)])

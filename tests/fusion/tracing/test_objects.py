@@ -83,22 +83,43 @@ def test_explain_takes_a_partial_and_changes_nothing(partial):
 
 
 def test_an_object_that_is_only_read_may_come_from_outside_the_jit(emulated):
-    layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
-    scaled = jaxfused.fuse_fn(lambda layer, x: layer.kernel[...] * x)
-    ref.assert_close(jax.jit(lambda x: scaled(layer, x))(2.0), 2 * layer.kernel[...])
-    assert not isinstance(layer.kernel.get_value(), jax.core.Tracer)
+    teacher, ours, theirs = nnx.Linear(8, 8, rngs=nnx.Rngs(1)), objects(), objects()
+
+    def distil(teacher, *own):
+        return teacher, train_step(*own, teacher(X))
+
+    for own, fn in (ours, jaxfused.fuse_fn(distil)), (theirs, distil):
+        nnx.jit(lambda *own, fn=fn: fn(teacher, *own)[1])(*own)
+    ref.assert_close(arrays(ours), arrays(theirs), 1e-3)
+    assert not isinstance(teacher.kernel.get_value(), jax.core.Tracer)
 
 
-def test_a_change_of_an_objects_structure_is_refused():
-    own = objects()
+def test_a_returned_object_is_the_one_that_was_passed(emulated):
+    def body(_, own):
+        train_step(*own, X)
+        return own
 
+    ours, theirs = objects(), objects()
+    assert jaxfused.fuse_fn(body)(0, ours)[0] is ours[0]
+    nnx.fori_loop(0, 2, jaxfused.fuse_fn(body), ours)
+    nnx.fori_loop(0, 3, body, theirs)
+    assert ours[1].step[...] == 3
+    ref.assert_close(arrays(ours), arrays(theirs), 1e-3)
+
+
+def test_attributes_and_trees_in_variables_may_change(emulated):
     def step(model, *others):
-        train_step(model, *others)
+        model.losses = nnx.Intermediate((train_step(model, *others),))
+        model.notes.set_value(model.notes.get_value() | {"seen": X.sum(0), "old": None})
         model.eval()
 
-    with pytest.raises(ValueError, match="more of an NNX object than its variables' values"):
-        jaxfused.fuse_fn(step)(*own, X)
-    ref.assert_same_bits(arrays(own), arrays(objects()))
+    ours, theirs = objects(), objects()
+    for own, fn in (ours, jaxfused.fuse_fn(step)), (theirs, step):
+        own[0].notes = nnx.Variable({"kept": jnp.ones(3), "old": jnp.ones(2)})
+        nnx.jit(fn)(*own, X)
+    assert ours[0].early.deterministic and len(ours[0].losses.get_value()) == 1
+    assert nnx.graphdef(ours[0]) == nnx.graphdef(theirs[0])
+    ref.assert_close(arrays(ours), arrays(theirs), 1e-3)
 
 
 @jax.tree_util.register_dataclass

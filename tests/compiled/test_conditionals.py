@@ -22,6 +22,6 @@ def lower(devices, name):
 
 def test_apply_if_finite_holds_no_kernel_and_no_more_conditionals_than_with_optax():
     ours, theirs = (compile_for("sm_90", lower, name) for name in LIBRARIES)
-    assert ["`jaxfused.fuse`" in message for message in ours.warnings] == [True]
+    assert ["`@jaxfused.fuse_fn`" in message for message in ours.warnings] == [True]
     assert hlo.conditionals(ours.text) <= hlo.conditionals(theirs.text)
     assert ours.kernels == 0

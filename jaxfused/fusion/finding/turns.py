@@ -4,7 +4,8 @@ A plain step has one turn and then its logging. A GAN's has two, since the gener
 needs the new discriminator.
 """
 
-from collections.abc import Set
+import math
+from collections.abc import Container, Set
 
 from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion import primitive
@@ -36,26 +37,48 @@ def _turns(scope: Scope, members: Set[Step]) -> list[tuple[list[Step], list[Step
     return turns
 
 
-def _fused(
-    scope: Scope, steps: list[Step], outvars: list[Atom], around: Jaxpr, route: Route
-) -> Equation:
-    """One equation for some steps. Each of the `outvars` that it has at hand becomes a result.
+class _Places(dict[Atom, float]):
+    """For each array, the position of the argument that it is a new value of.
 
-    So a kernel can also store what XLA would copy, such as the gradient that Adan keeps.
+    Where JAX leaves the aliasing to XLA, a launch pairs its results with its operands in order. Any
+    other order than the arguments' would put a moment into a parameter's buffer, and cost a copy.
+    """
+
+    def __missing__(self, _: Atom) -> float:
+        return math.inf
+
+    def follow(self, steps: list[Step], results: Container[Atom]) -> None:
+        """A parameter's new value reads the new moments too, but those have taken their places."""
+        taken = {math.inf}
+        for step in steps:
+            result, *others = step.results
+            alike = {self[v] for v in step.operands if size(v) == size(result)}
+            if not others and (free := alike - taken):
+                self[result] = min(free)
+                if result in results:
+                    taken.add(self[result])
+
+
+def _interface(
+    scope: Scope, steps: list[Step], outvars: list[Atom], places: _Places
+) -> tuple[list[Atom], list[Atom], list[Atom]]:
+    """The operands of some steps, and their results inside and outside the fused function.
+
+    Each of the `outvars` that they have at hand is replaced by a result. So a kernel can also store
+    what XLA would copy, such as the gradient that Adan keeps.
     """
     made, own = dict.fromkeys(v for step in steps for v in step.results), set(steps)
     operands = dict.fromkeys(v for step in steps for v in step.operands if v not in made)
-    inner = [v for v in made if not own.issuperset(scope.users[v])]
-    results = list(inner)
+    inside = [v for v in made if not own.issuperset(scope.users[v])]
+    places.follow(steps, {*inside, *scope.outputs})
+    inside.sort(key=places.__getitem__)
+    outside = list(inside)
     for i, v in enumerate(outvars):
         if editing.variables([v]) and (v in made or (v in operands and size(v) > 1)):
             (outvars[i],) = editing.fresh([v])
-            inner.append(v)
-            results.append(outvars[i])
-    eqns = [step.eqn for step in steps]
-    jaxpr, route = primitive.agree(editing.outline(eqns, list(operands), inner, around), route)
-    params = {"jaxpr": jaxpr, "route": route}
-    return eqns[-1].replace(list(operands), results, primitive.fused_p, params, jaxpr.effects)
+            inside.append(v)
+            outside.append(outvars[i])
+    return sorted(operands, key=places.__getitem__), inside, outside
 
 
 def fuse(
@@ -63,10 +86,14 @@ def fuse(
 ) -> tuple[list[Equation], list[Atom]]:
     """The new equations and results of a jaxpr."""
     eqns, outvars = list[Equation](), list(scope.outvars)
+    places = _Places((v, i) for i, v in enumerate(around.invars))
     for kept, fused in _turns(scope, members):
         eqns += (step.eqn for step in kept)
+        own = [step.eqn for step in fused]
         if any(step.arrays for step in fused):
-            eqns.append(_fused(scope, fused, outvars, around, route))
-        else:
-            eqns += (step.eqn for step in fused)
+            operands, inside, outside = _interface(scope, fused, outvars, places)
+            jaxpr, agreed = primitive.agree(editing.outline(own, operands, inside, around), route)
+            params = {"jaxpr": jaxpr, "route": agreed}
+            own = [own[-1].replace(operands, outside, primitive.fused_p, params, jaxpr.effects)]
+        eqns += own
     return eqns, outvars

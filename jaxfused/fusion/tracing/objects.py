@@ -34,11 +34,11 @@ def _joined(objects: Objects, rest: PyTree) -> PyTree:
 
 def _watched(nnx: Any, own: Any) -> Callable[[], bool]:
     """A test of whether an object is still as it is now."""
-    old, structure = jax.tree.flatten(nnx.split(own))
+    old: Any = jax.tree.flatten(nnx.split(own))
 
     def is_unchanged() -> bool:
-        new, new_structure = jax.tree.flatten(nnx.split(own))
-        return new_structure == structure and all(map(operator.is_, new, old))
+        leaves, structure = jax.tree.flatten(nnx.split(own))
+        return old[1] == structure and all(map(operator.is_, leaves, old[0]))
 
     return is_unchanged
 

@@ -72,14 +72,17 @@ def test_these_keep_the_kernels(kernels, make):
 @pytest.mark.parametrize("make", MISS_IT.values(), ids=MISS_IT)
 def test_these_miss_them_and_name_a_cure_that_works(kernels, make):
     tx, (params, gradients) = make(jaxfused), problem(make)
-    with pytest.warns(jaxfused.NotFusedWarning, match="`jaxfused.fuse`") as caught:
+    with pytest.warns(jaxfused.NotFusedWarning, match="`@jaxfused.fuse_fn`") as caught:
         got = ref.with_optax(tx, params, gradients)
     assert len(caught) == 1
     expected = ref.with_optax(make(optax), params, gradients)
     ref.assert_close(got, expected)
-    assert any("`jaxfused.fuse`" in note for note in jaxfused.explain(tx, params).not_fused)
+    assert any("`@jaxfused.fuse_fn`" in note for note in jaxfused.explain(tx, params).not_fused)
     ref.assert_close(ref.with_optax(jaxfused.fuse(tx), params, gradients), expected)
     cured = jaxfused.explain(jaxfused.fuse(tx), params)
+    assert updates_in_place(cured.launches) and not cured.not_fused
+    args = params, tx.init(params), gradients[0]
+    cured = jaxfused.explain(jax.jit(jaxfused.fuse_fn(optax_step(tx)), donate_argnums=(0, 1)), *args)
     assert updates_in_place(cured.launches) and not cured.not_fused
 
 

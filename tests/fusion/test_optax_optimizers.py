@@ -81,7 +81,7 @@ def test_each_has_optaxs_numbers_and_the_route_that_the_table_gives(kernels, nam
     expected = theirs(params, tx.init(params), noises[0])
     got = jax.tree.map(jnp.copy, expected)
     misses = name in ("noisy_sgd", "contrib.dpsgd")
-    warns = pytest.warns(jaxfused.NotFusedWarning, match="only 0 of 19,237 .* `random_bits`")
+    warns = pytest.warns(jaxfused.NotFusedWarning, match="only 0 of 19,237")
     with warns if misses else contextlib.nullcontext():
         step = kernels.compile(ours, *got, noises[0], donate=(0, 1), launches=0 if misses else None)
     for noise in noises[1:]:

@@ -101,6 +101,7 @@ def test_a_callback_in_a_branch_that_is_not_taken_does_not_run(emulated):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "int8"])
+@pytest.mark.filterwarnings("ignore:On plain XLA")
 def test_a_matrix_product_in_a_branch_stays_there(emulated, dtype):
     def fn(x, matrix):
         return lax.cond(jnp.sum(x) > 1e9, lambda: matrix @ matrix, lambda: matrix)
@@ -150,7 +151,8 @@ def test_xla_keeps_a_leaf_with_a_transpose_and_no_other(kernels):
     params, gradients = ref.problem([(25, 25), (50,)])
     turn = optax.stateless_with_tree_map(lambda g, _: g + g.T)
     tx = optax.chain(optax.clip_by_global_norm(1.0), turn, optax.adam(0.1))
-    got = kernels.train(jaxfused.fuse(tx), params, gradients, launches=2)
+    with pytest.warns(jaxfused.NotFusedWarning, match="only 50 of 675 .* `transpose`"):
+        got = kernels.train(jaxfused.fuse(tx), params, gradients, launches=2)
     ref.assert_close(got, ref.with_optax(tx, params, gradients))
     assert [launch.elements for launch in kernels.launches] == [675, 50]
     assert "would add a pass over memory" in kernels.not_fused[-1]

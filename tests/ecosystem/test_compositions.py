@@ -82,7 +82,9 @@ def test_these_miss_them_and_name_a_cure_that_works(kernels, make):
     cured = jaxfused.explain(jaxfused.fuse(tx), params)
     assert updates_in_place(cured.launches) and not cured.not_fused
     args = params, tx.init(params), gradients[0]
-    cured = jaxfused.explain(jax.jit(jaxfused.fuse_fn(optax_step(tx)), donate_argnums=(0, 1)), *args)
+    cured = jaxfused.explain(
+        jax.jit(jaxfused.fuse_fn(optax_step(tx)), donate_argnums=(0, 1)), *args
+    )
     assert updates_in_place(cured.launches) and not cured.not_fused
 
 

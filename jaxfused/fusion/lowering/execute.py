@@ -13,6 +13,7 @@ from jax import lax
 from jaxfused._types import Aval, Operand
 from jaxfused.fusion.lowering import reductions, tables
 from jaxfused.fusion.lowering.launch import run as run_launch
+from jaxfused.fusion.planning import pipeline
 from jaxfused.fusion.planning.axes import is_reshape
 from jaxfused.fusion.planning.classify import fold_of
 from jaxfused.fusion.planning.graph import REDUCTIONS, Kind, Node, Value
@@ -150,6 +151,9 @@ class _Run:
         return partials
 
     def stage(self, stage: Stage) -> None:
+        if stage.tied:
+            waiting = lax.optimization_barrier(list(map(self.read, stage.tied)))
+            self._env.update(zip(stage.tied, waiting, strict=True))
         for node in stage.nodes:
             self.node(node)
         partials = [array for launch in stage.launches for array in self._launch(launch)]
@@ -160,6 +164,6 @@ class _Run:
 def execute(plan: Plan, *args: jax.Array, emulate: bool) -> list[jax.Array]:
     """The results of the planned function. With `emulate`, the launches run in `jnp`."""
     run = _Run(dict(zip(plan.graph.inputs, map(types.as_bare, args), strict=True)), emulate)
-    for stage in plan.stages:
+    for stage in pipeline.stages(plan):
         run.stage(stage)
     return list(map(run.read, plan.graph.outputs))

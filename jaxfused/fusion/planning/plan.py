@@ -53,6 +53,7 @@ class Stage:
 
     nodes: list[Node]
     launches: list[Launch]
+    tied: Sequence[Value] = ()  # From here on, what reads one of these waits for all.
 
 
 @dataclasses.dataclass(frozen=True)

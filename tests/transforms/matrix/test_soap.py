@@ -11,6 +11,7 @@ from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
 from jaxfused.fusion.matrices import rounds
+from jaxfused.fusion.planning import cuts
 from tests.support import references as ref
 from tests.support import soap
 from tests.support.backends import optax_step
@@ -199,3 +200,11 @@ def test_explain_lists_who_takes_each_leaf():
     found = jaxfused.explain(jaxfused.soap(), {"w": jnp.ones((4, 4)), "b": jnp.ones(2048)})
     assert found.groups == {"soap": ("['w']",), "adam": ("['b']",)}
     assert "SOAP takes params['w']" in str(found)
+
+
+def test_batches_that_take_turns_have_the_papers_numbers(kernels, monkeypatch):
+    monkeypatch.setattr(rounds, "_AT_ONCE_BYTES", 1)
+    monkeypatch.setattr(cuts, "MOST_WAITING_BYTES", 1)
+    params, gradients, expected = soap.problem([(8, 8)] * 3)
+    tx = jaxfused.soap(1.0, **soap.OPTIONS | {"precision": "highest"})
+    ref.assert_close(kernels.train(tx, params, gradients, launches=9)[0], expected, 5e-3)

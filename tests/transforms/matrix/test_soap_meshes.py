@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 from optax.contrib import MuonDimensionNumbers
 
 import jaxfused
+from jaxfused.fusion.matrices import rounds
+from jaxfused.fusion.planning import cuts
 from tests.support import meshes, soap
 from tests.support import references as ref
 from tests.support.backends import optax_step
@@ -167,3 +169,15 @@ def test_a_checkpoint_resumes_on_another_mesh(tmp_path):
     got, state = train(tx, *carry, gradients[3:])
     ref.assert_close(got, expected, 2e-3)
     assert share_on_a_device(state) == 1 / 4
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_batches_that_take_turns_stay_spread(emulated, monkeypatch, kind):
+    monkeypatch.setattr(rounds, "_AT_ONCE_BYTES", 1)
+    monkeypatch.setattr(cuts, "MOST_WAITING_BYTES", 1)
+    mesh = meshes.line(jax.devices("cpu")[:2], AxisType[kind])
+    params, gradients, expected = soap.problem([SQUARE] * 4)
+    params, tx = meshes.place(params, mesh, [P("x")] * 4), jaxfused.skip_nonfinite(make())
+    got, state = train(tx, params, tx.init(params), gradients)
+    ref.assert_close(got, expected, TOLERANCE)
+    assert share_on_a_device(state) == 1 / 2

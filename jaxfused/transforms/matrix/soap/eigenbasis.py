@@ -98,6 +98,11 @@ def _padded(x: jax.Array) -> jax.Array:
     return jnp.where(_eye(x) & (jnp.arange(side + more) >= side)[None, None], 1, x)
 
 
+def _zeros_after(x: jax.Array) -> jax.Array:
+    """For a loop's carry. XLA may make constant zeros for all batches before the first starts."""
+    return jnp.broadcast_to(jnp.nan_to_num(x[:, :1, :1]) * 0, x.shape)
+
+
 def _by_blocks(
     rows_of: Callable[[Callable[..., jax.Array], jax.Array], jax.Array], like: jax.Array
 ) -> jax.Array:
@@ -113,7 +118,7 @@ def _by_blocks(
 
         return lax.dynamic_update_slice_in_dim(done, rows_of(block, done), i * length, 1)
 
-    return lax.fori_loop(0, like.shape[-1] // length, step, jnp.zeros_like(like))
+    return lax.fori_loop(0, like.shape[-1] // length, step, _zeros_after(like))
 
 
 def _solved(square: jax.Array, rows: jax.Array) -> jax.Array:
@@ -161,7 +166,7 @@ def _orthonormal(vectors: jax.Array, method: Method) -> tuple[jax.Array, jax.Arr
         return carry[0] + 1, vectors, correction, _lengths(error)
 
     far = jnp.full((*vectors.shape[:2], 1), jnp.inf, jnp.finfo(method.dtype).dtype)
-    start: tuple[jax.Array, ...] = jnp.int32(0), vectors, jnp.zeros_like(vectors), far
+    start: tuple[jax.Array, ...] = jnp.int32(0), vectors, _zeros_after(vectors), far
     _, vectors, correction, distance = lax.while_loop(is_unfinished, one_pass, start)
     is_done = (distance <= method.tolerance).all((1, 2))  # Not `max`, which may drop a NaN.
     # One more pass to first order, which gives back the bits that the operands lack.

@@ -37,7 +37,8 @@ UPDATES_CHANGED = (
 UPDATES_READ = f"its updates are read as well as applied, as for a logged norm. {_WRAP_IT}"
 CONTROL_FLOW = (
     "its updates leave a `cond` that spares work on some steps, or whose branches hold work that "
-    f"the kernels cannot do. {ACCEPT_IT}"
+    "the kernels cannot do. Put `@jaxfused.fuse_fn` around the whole train step with its "
+    "gradients, in place of `fuse` or `step`."
 )
 OLD_OR_NEW = (
     "`jnp.where` chooses between its results and their old values afterwards, in a pass of its "

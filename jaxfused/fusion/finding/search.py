@@ -57,6 +57,7 @@ class _Reader:
         self._traits = dict(zip(jaxpr.invars, inputs, strict=True))
         self._traits.update(dict.fromkeys(jaxpr.constvars, Trait.CARRIED))
         self._stand_ins: dict[Atom, Atom] = {}
+        # None stands for the jaxpr's results.
         self._users: dict[Atom, list[Step | None]] = collections.defaultdict(list)
         self._users.update((v, [None]) for v in editing.variables(jaxpr.outvars))
         self._todo: list[Step] = []  # The next is last.
@@ -93,11 +94,7 @@ class _Reader:
         if eqn.primitive is report.missed_p and eqn.params["cause"] == report.EFFECTS:
             self._replace(eqn.outvars[0], eqn.invars[0])  # Here an effect costs no kernel.
             return
-        operands = [
-            NO_TRAIT if isinstance(v, core.Literal) else self._traits[v] for v in eqn.invars
-        ]
-        # Zeros after a backward pass are the gradient of a parameter that the loss does not read.
-        is_gradient = self._ends_a_backward_pass and roles.is_zeros(eqn)
+        operands = [self._traits[v] if editing.variables([v]) else NO_TRAIT for v in eqn.invars]
         if step.role is Role.NESTED or (step.role is Role.ONE_PASS and step.content):
             step.eqn, results = _search_bodies(step, operands, self._route)
         else:
@@ -107,10 +104,11 @@ class _Reader:
             if self._extend(eqn) if eqn.primitive.name == "cond" else self._inline(eqn):
                 return
             self.has_nested_optimizer = True
-        self._ends_a_backward_pass = is_gradient or Content.BACKWARD_PASS in step.content
-        self._traits.update(
-            zip(eqn.outvars, [Trait.GRADIENT] * is_gradient or results, strict=True)
-        )
+        if self._ends_a_backward_pass and roles.is_zeros(eqn):
+            results = [Trait.GRADIENT]  # Of a parameter that the loss does not read.
+        else:
+            self._ends_a_backward_pass = Content.BACKWARD_PASS in step.content
+        self._traits.update(zip(eqn.outvars, results, strict=True))
         self._steps.append(step)
 
     def _followers(self, value: Atom) -> Iterator[Step]:
@@ -156,9 +154,8 @@ def _with_optimizers_fused(closed: Jaxpr, route: Route) -> Jaxpr | None:
     # In a function that takes no gradient, any argument may be one.
     takes_gradients = Content.BACKWARD_PASS in roles.held_by(closed.jaxpr)
     inputs = (Trait.CARRIED if takes_gradients else UPDATED,) * len(closed.in_avals)
-    return _search(
-        closed, inputs, route, _Place.OTHER if jaxprs.is_staging() else _Place.EAGER
-    ).fused
+    place = _Place.OTHER if jaxprs.is_staging() else _Place.EAGER
+    return _search(closed, inputs, route, place).fused
 
 
 def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:

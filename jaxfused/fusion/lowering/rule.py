@@ -112,9 +112,9 @@ def _only_reduces(branch: Jaxpr, chosen: plan.Plan) -> bool:
 def _warn_if_most_is_missed(
     ctx: mlir.LoweringRuleContext, graph: Graph, counted: census.Census
 ) -> None:
-    if counted.on_xla <= counted.on_kernels or any(
-        map(classify.holds_a_fused_function, graph.nodes)
-    ):
+    if counted.on_xla <= counted.on_kernels:
+        return
+    if any(map(classify.holds_a_fused_function, graph.nodes)):
         return
     if cause := max(classify.obstacles(graph), key=lambda x: x.size, default=None):
         message = report.mostly_missed_message(counted.on_kernels, sum(counted), *cause[:2])

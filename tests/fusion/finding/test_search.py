@@ -170,6 +170,27 @@ def test_a_loop_may_remake_16_bit_parameters_from_master_weights(kernels):
     ref.assert_close(got[0][1][0], expected[0][1][0], ref.TOLERANCE["bfloat16"])
 
 
+def test_a_cond_that_stays_needs_the_line_in_place_of_fuse(kernels):
+    def make(library):
+        return optax.conditionally_transform(library.adam(0.01), lambda count: count % 2 == 0)
+
+    args = start(make(optax)), batch()
+    expected = jax.jit(functools.partial(train, make(optax)))(*args)
+    with pytest.warns(jaxfused.NotFusedWarning, match="leave a `cond`.* in place of `fuse`"):
+        kernels.compile(functools.partial(train, jaxfused.fuse(make(jaxfused))), *args, launches=0)
+    cured = jaxfused.fuse_fn(functools.partial(train, make(jaxfused)))
+    ref.assert_close(kernels.run(cured, *args, donate=0), expected, 1e-3)
+    assert max(x.in_place for x in kernels.launches) == 3 and not kernels.not_fused
+
+
+def test_no_tracer_is_kept(emulated):
+    def step(carry, x):
+        return jaxfused.fuse_fn(lambda carry: steps.in_a_scan().step(carry, x))(carry)
+
+    with jax.check_tracer_leaks():
+        assert emulated.compile(step, start(adamw()), batch(), launches=2)
+
+
 def test_a_flat_optimizer_is_a_miss(emulated):
     step, carry = functools.partial(train, optax.flatten(adamw())), start(optax.flatten(adamw()))
     with pytest.warns(jaxfused.NotFusedWarning, match="only 0 of 3,280 .* `split`"):

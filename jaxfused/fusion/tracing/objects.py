@@ -32,15 +32,15 @@ def _joined(objects: Objects, rest: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, [objects.get(i, x) for i, x in enumerate(leaves)])
 
 
-def _watched(nnx: Any, own: Any) -> Callable[[], bool]:
-    """A test of whether an object is still as it is now."""
-    old: Any = jax.tree.flatten(nnx.split(own))
+def _contents(nnx: Any, own: Any) -> tuple[Any, list[Any]]:
+    """An object's structure, and all in it that has an identity. A clone has the same arrays."""
+    arrays, structure = jax.tree.flatten(nnx.split(own))
+    parts = (x for _, x in nnx.iter_graph(own) if isinstance(x, nnx.Pytree | nnx.Variable))
+    return structure, [*arrays, *parts]
 
-    def is_unchanged() -> bool:
-        leaves, structure = jax.tree.flatten(nnx.split(own))
-        return old[1] == structure and all(map(operator.is_, leaves, old[0]))
 
-    return is_unchanged
+def _is_same(old: tuple[Any, list[Any]], new: tuple[Any, list[Any]]) -> bool:
+    return old[0] == new[0] and all(map(operator.is_, old[1], new[1]))
 
 
 def call_with_changes(call: Call, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -54,11 +54,11 @@ def call_with_changes(call: Call, fn: Callable[..., Any], args: Any, kwargs: Any
     def pure(state: PyTree, rest: PyTree) -> PyTree:
         with nnx.merge_context(tag, True) as context:
             copies = context.merge(graph, state)
-        tests = {i: _watched(nnx, x) for i, x in copies.items()}
+        before = {i: _contents(nnx, x) for i, x in copies.items()}
         args, kwargs = _joined(copies, rest)
         returned, rest = _parted(nnx, fn(*args, **kwargs))
         # NNX refuses to write to an object from outside the `jit`, even its own values.
-        unchanged = {id(copies[i]): i for i, is_unchanged in tests.items() if is_unchanged()}
+        unchanged = {id(x): i for i, x in copies.items() if _is_same(before[i], _contents(nnx, x))}
         passed = {at: unchanged[id(x)] for at, x in returned.items() if id(x) in unchanged}
         changed = (
             {i: x for i, x in own.items() if id(x) not in unchanged} for own in (copies, returned)

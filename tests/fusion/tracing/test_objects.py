@@ -107,6 +107,18 @@ def test_a_returned_object_is_the_one_that_was_passed(emulated):
     ref.assert_close(arrays(ours), arrays(theirs), 1e-3)
 
 
+def test_a_clone_that_replaces_a_shared_object_keeps_the_old_values(emulated):
+    def step(history, model, *others):
+        history.layers[0] = nnx.clone(model)
+        train_step(model, *others)
+
+    own = objects()
+    history = nnx.Sequential(own[0])
+    nnx.jit(jaxfused.fuse_fn(step))(history, *own, X)
+    ref.assert_same_bits(arrays(history), arrays(Model()))
+    assert own[1].step[...] == 1
+
+
 def test_attributes_and_trees_in_variables_may_change(emulated):
     def step(model, *others):
         model.losses = nnx.Intermediate((train_step(model, *others),))

@@ -15,8 +15,12 @@ from jaxfused.internals import jaxprs
 cache: Any = weakref_lru_cache
 
 
+def is_variable(atom: Atom) -> bool:
+    return not isinstance(atom, core.Literal)
+
+
 def variables(atoms: Sequence[Atom]) -> list[Atom]:
-    return [x for x in atoms if not isinstance(x, core.Literal)]
+    return list(filter(is_variable, atoms))
 
 
 def transforms(eqn: Equation) -> list[str]:
@@ -35,16 +39,11 @@ def replace(jaxpr: Jaxpr, **parts: Any) -> Jaxpr:
     return core.ClosedJaxpr(jaxpr.jaxpr.replace(**parts), jaxpr.consts)
 
 
-def called(eqn: Equation) -> tuple[Jaxpr, ...]:
-    """`jaxprs.bodies`, open or closed as the equation holds them."""
-    held = eqn.params[jaxprs.BODIES[eqn.primitive.name]]
-    return held if isinstance(held, tuple) else (held,)
-
-
 def calling(eqn: Equation, bodies: Sequence[Jaxpr | None]) -> Equation:
     """The equation with other bodies, and its own in place of None."""
     name = jaxprs.BODIES[eqn.primitive.name]
-    new = tuple(old if x is None else x for old, x in zip(called(eqn), bodies, strict=True))
+    pairs = zip(jaxprs.called(eqn), bodies, strict=True)
+    new = tuple(old if x is None else x for old, x in pairs)
     return eqn.replace(params=eqn.params | {name: new if eqn.primitive.name == "cond" else new[0]})
 
 
@@ -69,7 +68,7 @@ def outline(
 
 def is_plain_jit(eqn: Equation) -> bool:
     """Whether an equation is a `jit` that says nothing beside its equations."""
-    if eqn.primitive.name != "jit" or jaxprs.has_effects(eqn) or called(eqn)[0].consts:
+    if eqn.primitive.name != "jit" or jaxprs.has_effects(eqn) or jaxprs.called(eqn)[0].consts:
         return False
     shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
     layouts = *eqn.params["in_layouts"], *eqn.params["out_layouts"]
@@ -81,7 +80,7 @@ def fresh(atoms: Sequence[Atom]) -> list[Atom]:
 
 
 def _looked_up(atoms: Sequence[Atom], names: Mapping[Atom, Atom]) -> list[Atom]:
-    return [x if isinstance(x, core.Literal) else names[x] for x in atoms]
+    return [names[x] if is_variable(x) else x for x in atoms]
 
 
 def renamed(eqn: Equation, names: dict[Atom, Atom]) -> Equation:
@@ -106,7 +105,6 @@ def resolve(atoms: Sequence[Atom], stand_ins: Mapping[Atom, Atom]) -> list[Atom]
     """A stand-in may have one in turn."""
 
     def follow(atom: Atom) -> Atom:
-        is_last = isinstance(atom, core.Literal) or atom not in stand_ins
-        return atom if is_last else follow(stand_ins[atom])
+        return follow(stand_ins[atom]) if is_variable(atom) and atom in stand_ins else atom
 
     return list(map(follow, atoms))

@@ -31,10 +31,14 @@ def opened(jaxpr: Jaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def called(eqn: Equation) -> tuple[Jaxpr, ...]:
+    """The jaxprs that a call, a loop or a `cond` runs on its last operands, open or closed."""
+    held = eqn.params.get(BODIES.get(eqn.primitive.name), ())
+    return held if isinstance(held, tuple) else (held,)
+
+
 def bodies(eqn: Equation) -> list[Jaxpr]:
-    """The open jaxprs that a call, a loop or a `cond` runs on its last operands."""
-    called = eqn.params.get(BODIES.get(eqn.primitive.name), ())
-    return list(map(opened, called if isinstance(called, tuple) else [called]))
+    return list(map(opened, called(eqn)))
 
 
 def bind(eqn: Equation, inputs: Sequence[Operand]) -> list[Operand]:

@@ -27,11 +27,11 @@ def extended(cond: Equation, steps: Sequence[Step]) -> Equation:
     given = {*made, *editing.variables(cond.invars[1:])}
     operands = [v for v in read if v not in given]
     branches = []
-    for called in editing.called(cond):
+    for called in jaxprs.called(cond):
         branch, added = jaxprs.opened(called), editing.fresh(operands)
         invars = [*branch.invars, *added]
         pairs = zip([*cond.invars[1:], *operands], invars, strict=True)
-        names = {v: x for v, x in pairs if editing.variables([v])}
+        names = {v: x for v, x in pairs if editing.is_variable(v)}
         names.update(zip(cond.outvars, branch.outvars, strict=True))
         eqns = [*branch.eqns, *(editing.renamed(step.eqn, names) for step in steps)]
         outvars = [names[v] for v in results]

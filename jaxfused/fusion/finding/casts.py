@@ -2,8 +2,6 @@
 
 from collections.abc import Container
 
-from jax.extend import core
-
 from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion.finding.roles import Content
 from jaxfused.fusion.finding.scope import Scope, Step
@@ -27,7 +25,7 @@ def _without_casts(
     """The jaxpr with what its `wanted` results were cast from, and those casts by position."""
     jaxpr = jaxprs.opened(called)
     outvars = list(jaxpr.outvars)
-    results = {i: outvars[i] for i in wanted if not isinstance(outvars[i], core.Literal)}
+    results = {i: outvars[i] for i in wanted if editing.is_variable(outvars[i])}
     inner = set(results.values())
     eqns = [x for eqn in jaxpr.eqns for x in _peeled(eqn, inner)]
     cast_to = {eqn.outvars[0]: eqn for eqn in eqns if widens(eqn)}
@@ -43,10 +41,10 @@ def _peeled(eqn: Equation, wanted: Container[Atom]) -> list[Equation]:
     positions = tuple(i for i, v in enumerate(eqn.outvars) if v in wanted)
     if eqn.primitive.name not in _CALLS or not positions:
         return [eqn]
-    body, casts = _without_casts(*editing.called(eqn), positions)
+    body, casts = _without_casts(*jaxprs.called(eqn), positions)
     results, after = list(eqn.outvars), []
     for i, cast in casts.items():
-        results[i] = core.Var(cast.invars[0].aval)
+        (results[i],) = editing.fresh(cast.invars)
         after.append(cast.replace(invars=[results[i]], outvars=[eqn.outvars[i]]))
     return [editing.calling(eqn, [body]).replace(outvars=results), *after]
 

@@ -3,8 +3,6 @@
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 
-from jax.extend import core
-
 from jaxfused._types import Atom, Equation
 from jaxfused.fusion.finding import roles
 from jaxfused.fusion.finding.roles import NO_TRAIT, Trait, size
@@ -46,7 +44,7 @@ class Scope:
                 self.users[v].append(step)
 
     def trait(self, atom: Atom) -> Trait:
-        return NO_TRAIT if isinstance(atom, core.Literal) else self.traits.get(atom, NO_TRAIT)
+        return self.traits.get(atom, NO_TRAIT) if editing.is_variable(atom) else NO_TRAIT
 
     def follows_a_gradient(self, step: Step) -> bool:
         return any(Trait.GRADIENT in self.trait(v) for v in step.results)

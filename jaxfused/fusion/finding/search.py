@@ -40,7 +40,7 @@ def _search_bodies(
     inputs = operands[len(operands) - len(jaxprs.bodies(eqn)[0].invars) :]
     inputs = tuple(x | Trait.CARRIED if is_loop else x for x in inputs)
     place = _Place.LOOP if is_loop else _Place.OTHER
-    found = [_search(body, inputs, route, place) for body in editing.called(eqn)]
+    found = [_search(body, inputs, route, place) for body in jaxprs.called(eqn)]
     traits = list(map(roles.union, zip(*(x.traits for x in found), strict=True)))
     # Products in a loop that takes no derivative are layers, a rollout or Muon's iteration.
     has_layers = Content.PRODUCT in step.content and Content.DERIVATIVE not in step.content
@@ -81,8 +81,8 @@ class _Reader:
 
     def _replace(self, old: Atom, new: Atom) -> None:
         self._stand_ins[old] = new
-        for v in editing.variables([new]):
-            self._users[v] += self._users[old]
+        if editing.is_variable(new):
+            self._users[new] += self._users[old]
 
     def _resolved(self, step: Step) -> Step:
         if self._stand_ins and not self._stand_ins.keys().isdisjoint(step.operands):
@@ -94,7 +94,7 @@ class _Reader:
         if eqn.primitive is report.missed_p and eqn.params["cause"] == report.EFFECTS:
             self._replace(eqn.outvars[0], eqn.invars[0])  # Here an effect costs no kernel.
             return
-        operands = [self._traits[v] if editing.variables([v]) else NO_TRAIT for v in eqn.invars]
+        operands = [self._traits[v] if editing.is_variable(v) else NO_TRAIT for v in eqn.invars]
         if step.role is Role.NESTED or (step.role is Role.ONE_PASS and step.content):
             step.eqn, results = _search_bodies(step, operands, self._route)
         else:

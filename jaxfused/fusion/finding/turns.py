@@ -74,7 +74,7 @@ def _interface(
     inside.sort(key=places.__getitem__)
     outside = list(inside)
     for i, v in enumerate(outvars):
-        if editing.variables([v]) and (v in made or (v in operands and size(v) > 1)):
+        if editing.is_variable(v) and (v in made or (v in operands and size(v) > 1)):
             (outvars[i],) = editing.fresh([v])
             inside.append(v)
             outside.append(outvars[i])

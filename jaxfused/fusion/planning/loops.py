@@ -21,8 +21,9 @@ def _carried(loop: Node) -> dict[Value, Value]:
 def last_in_buffer(graph: Graph) -> list[Value]:
     """Each input or, if only a loop reads it, what that leaves in its buffer."""
     values, loops = graph.inputs, _loops(graph)
-    read = (v for node in (graph.nodes if loops else ()) for v in node.inputs)
-    readers = collections.Counter([*graph.outputs, *read])
+    if not loops:
+        return values
+    readers = collections.Counter([*graph.outputs, *(v for x in graph.nodes for v in x.inputs)])
     for carried in map(_carried, loops):
         values = [carried.get(v, v) if readers[v] == 1 else v for v in values]
     return values

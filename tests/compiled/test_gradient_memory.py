@@ -1,6 +1,7 @@
 """With unrolled layers and no clip, a layer is updated while the backward pass goes on."""
 
 import functools
+import re
 
 import jax
 import optax
@@ -12,9 +13,11 @@ from jaxfused.bench import llama, memory, workloads
 from tests.support.compile_only import compile_for, placed
 
 MODEL = llama.Llama(layers=8, vocabulary=1024, tokens=64)  # Its gradients take 977 MB.
+# Five arrays like this embedding, which Adan writes in place, outweigh the layers' gradients.
+LARGE_EMBEDDING = llama.Llama(layers=5, vocabulary=48_000, tokens=64)
 
 
-def lower(devices, library, name, how):
+def lower(devices, library, name, how, model=MODEL):
     tx = memory.OPTIMIZERS[name](workloads.LIBRARIES[library])
     step = functools.partial(llama.step, tx)
 
@@ -28,7 +31,7 @@ def lower(devices, library, name, how):
         return lax.scan(lambda carry, _: step(carry, tokens), carry, length=2)
 
     fn = {"plain": step, "logged": logged, "looped": looped}[how]
-    return jax.jit(fn, donate_argnums=0).lower(*placed(MODEL.types(tx), devices))
+    return jax.jit(fn, donate_argnums=0).lower(*placed(model.types(tx), devices))
 
 
 @pytest.mark.parametrize(
@@ -44,3 +47,13 @@ def test_temporary_memory_is_near_optaxs(name, how, room_mb):
     ours, theirs = (compile_for("sm_90", lower, x, name, how) for x in ("jaxfused", "optax"))
     assert ours.kernels and not ours.warnings
     assert ours.temporary_bytes < theirs.temporary_bytes + room_mb * 1e6
+
+
+def test_a_large_embedding_hides_no_gradients_and_no_matrix_is_copied():
+    ours, theirs = (
+        compile_for("sm_90", lower, x, "adan", "plain", LARGE_EMBEDDING)
+        for x in ("jaxfused", "optax")
+    )
+    assert ours.kernels and not ours.warnings
+    assert ours.temporary_bytes < theirs.temporary_bytes + 300e6
+    assert not re.findall(r"\[\d+,\d+\]\S* copy\(", ours.text)

@@ -26,7 +26,7 @@ class _Walked(dict[Jaxpr, dict[Atom, Arrival]]):
         found = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
         for eqn in jaxpr.eqns:
             operands = _read(found, eqn.invars)
-            if _is_inlined_by_xla(eqn):
+            if is_inlined_by_xla(eqn):
                 (inner,) = jaxprs.bodies(eqn)
                 results = _read(self.walk(inner, operands), inner.outvars)
             else:
@@ -42,7 +42,7 @@ def _read(found: Mapping[Atom, Arrival], atoms: Sequence[Atom]) -> list[Arrival]
     ]
 
 
-def _is_inlined_by_xla(eqn: Equation) -> bool:
+def is_inlined_by_xla(eqn: Equation) -> bool:
     return eqn.primitive.name in (*jaxprs.CALLS, "shard_map")
 
 
@@ -53,5 +53,5 @@ def find(ctx: mlir.LoweringRuleContext, around: Surroundings) -> list[Arrival]:
         if jaxpr not in walked:
             walked[jaxpr] = walked.walk(jaxpr, arrivals)
         # A loop or a branch starts only when all its operands are there.
-        arrivals = _read(walked[jaxpr], eqn.invars) if _is_inlined_by_xla(eqn) else []
+        arrivals = _read(walked[jaxpr], eqn.invars) if is_inlined_by_xla(eqn) else []
     return arrivals

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import lax
 from jaxfused._types import Aval, Operand
 from jaxfused.fusion.lowering import reductions, tables
 from jaxfused.fusion.lowering.launch import run as run_launch
+from jaxfused.fusion.lowering.order import Order, Tie, after_decoy
 from jaxfused.fusion.planning import pipeline
 from jaxfused.fusion.planning.axes import is_reshape
 from jaxfused.fusion.planning.classify import fold_of
@@ -150,20 +151,33 @@ class _Run:
                 self._overwritten.update(launch.arrays[store.overwrites])
         return partials
 
-    def stage(self, stage: Stage) -> None:
+    def tie(self, values: Tie) -> None:
+        tied = lax.optimization_barrier(list(map(self.read, values)))
+        self._env.update(zip(values, tied, strict=True))
+
+    def stage(self, stage: Stage, chain: Mapping[Value, Tie]) -> None:
         if stage.tied:
-            waiting = lax.optimization_barrier(list(map(self.read, stage.tied)))
-            self._env.update(zip(stage.tied, waiting, strict=True))
+            self.tie(stage.tied)
         for node in stage.nodes:
             self.node(node)
-        partials = [array for launch in stage.launches for array in self._launch(launch)]
+        partials: list[jax.Array] = []
+        for launch in stage.launches:
+            partials += self._launch(launch)
+            if launch.stores and (values := chain.get(launch.stores[0][0])):
+                self.tie(values)
         for owner, subtotal in reductions.of_stage(stage.launches, partials):
             self._subtotals[owner].append(subtotal)
 
 
-def execute(plan: Plan, *args: jax.Array, emulate: bool) -> list[jax.Array]:
+def execute(plan: Plan, order: Order, *args: jax.Array, emulate: bool) -> list[jax.Array]:
     """The results of the planned function. With `emulate`, the launches run in `jnp`."""
     run = _Run(dict(zip(plan.graph.inputs, map(types.as_bare, args), strict=True)), emulate)
+    for values in order.first:
+        run.tie(values)
     for stage in pipeline.stages(plan):
-        run.stage(stage)
-    return list(map(run.read, plan.graph.outputs))
+        run.stage(stage, order.chain)
+    chained = list(map(run.read, order.chain))
+    return [
+        after_decoy(run.read(v), v, chained) if v is order.largest else run.read(v)
+        for v in plan.graph.outputs
+    ]

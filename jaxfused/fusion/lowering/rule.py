@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 
 from jaxfused._types import Aval, Equation, Jaxpr, MlirValue
 from jaxfused.fusion import report, watch
-from jaxfused.fusion.lowering import arrivals, auto_sharding, donation
+from jaxfused.fusion.lowering import arrivals, auto_sharding, donation, order
 from jaxfused.fusion.lowering.execute import execute
 from jaxfused.fusion.matrices.primitive import matrices_p
 from jaxfused.fusion.planning import census, classify, plan
@@ -148,8 +148,9 @@ def _lower(
     around = surroundings.read(ctx) if target.is_gpu or route.emulate else None
     branch = around and _innermost_branch(around)
 
-    def run(chosen: plan.Plan) -> Sequence[MlirValue]:
-        return mlir.lower_fun(functools.partial(execute, chosen, emulate=route.emulate))(ctx, *args)
+    def run(chosen: plan.Plan, in_order: order.Order = order.FREE) -> Sequence[MlirValue]:
+        fn = functools.partial(execute, chosen, in_order, emulate=route.emulate)
+        return mlir.lower_fun(fn)(ctx, *args)
 
     def plain(cause: str | None = None) -> Sequence[MlirValue]:
         if cause:
@@ -174,7 +175,8 @@ def _lower(
     miss = _miss(around, jaxpr, route)
     if miss and not forced:
         return plain(miss)
-    where = donation.find(around), arrivals.find(ctx, around), auto_sharding.find(ctx, around)
+    arrived = arrivals.find(ctx, around)
+    where = donation.find(around), arrived, auto_sharding.find(ctx, around)
     chosen = plan.make(jaxpr, *where, always_launch=forced, members=route.members)
     if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
         if forced or not chosen.launches:
@@ -187,7 +189,7 @@ def _lower(
         report.add_note(ctx, report.SUMS_IN_COND, warning=False)
         return plain()
     _report(ctx, chosen, route)
-    return run(chosen)
+    return run(chosen, order.find(around, chosen, arrived))
 
 
 mlir.register_lowering(fused_p, _lower, cacheable=False)  # It depends on the program around it.

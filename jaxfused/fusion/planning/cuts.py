@@ -42,7 +42,7 @@ class Cutter:
     def latest(self, values: Iterable[Value]) -> Arrival:
         return max((self._ready.get(v, AT_THE_START) for v in values), default=AT_THE_START)
 
-    def _turn(self, job: Job) -> Arrival:
+    def turn(self, job: Job) -> Arrival:
         """When a leaf's work can be done or, if it is for a batch, when that can."""
         takers = (self._taken[v] for v in job.stores if v in self._taken)
         return max(takers, default=self.latest([*job.arrays, *dict(job.scalars)]))
@@ -58,7 +58,7 @@ class Cutter:
         """Leaves that wait for the same thing, such as a global norm or a `scan`, stay together."""
         turns: dict[Arrival, list[int]] = {}
         for i, job in enumerate(work):
-            turns.setdefault(self._turn(job), []).append(i)
+            turns.setdefault(self.turn(job), []).append(i)
         parts: list[list[int]] = [[]]
         held_bytes = 0
         for _, numbers in sorted(turns.items()):

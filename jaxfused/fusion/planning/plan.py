@@ -54,6 +54,7 @@ class Stage:
     nodes: list[Node]
     launches: list[Launch]
     tied: Sequence[Value] = ()  # From here on, what reads one of these waits for all.
+    is_cut: bool = False  # Whether writing is cut into parts. The launches then follow their turns.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +162,7 @@ def _launches(program: Program, work: list[Job]) -> Iterator[Launch]:
         )
 
 
-def _group(work: Sequence[Job], allocator: _Allocator, cutter: cuts.Cutter) -> list[Launch]:
+def _stage(nodes: list[Node], work: list[Job], allocator: _Allocator, cutter: cuts.Cutter) -> Stage:
     groups: dict[tuple[Program, int, bool], list[Job]] = collections.defaultdict(list)
     for job in work:
         program = Program(
@@ -175,12 +176,11 @@ def _group(work: Sequence[Job], allocator: _Allocator, cutter: cuts.Cutter) -> l
             job.grouped,
         )
         groups[program, job.view.segments, job.view.in_strips].append(job)
-    return [
-        launch
-        for (program, *_), group in groups.items()
-        for part in cutter.parts(group)
-        for launch in _launches(program, part)
-    ]
+    parts = [(key[0], part) for key, group in groups.items() for part in cutter.parts(group)]
+    is_cut = sum(bool(x.stores) for x, _ in parts) > sum(bool(x.stores) for x, *_ in groups)
+    if is_cut:
+        parts.sort(key=lambda part: max(map(cutter.turn, part[1])))
+    return Stage(nodes, [launch for part in parts for launch in _launches(*part)], is_cut=is_cut)
 
 
 def make(
@@ -213,7 +213,7 @@ def make(
         stages.append((nodes, work))
     allocator = _Allocator(graph, donated, aliases, _last_readers(graph, stages))
     cutter = cuts.Cutter(graph, arrivals)
-    return Plan(graph, [Stage(nodes, _group(work, allocator, cutter)) for nodes, work in stages])
+    return Plan(graph, [_stage(nodes, work, allocator, cutter) for nodes, work in stages])
 
 
 def without_barriers(jaxpr: Jaxpr) -> Plan:

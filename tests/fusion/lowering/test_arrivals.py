@@ -9,7 +9,7 @@ from jax import lax
 import jaxfused
 from jaxfused.fusion.planning import cuts
 from tests.support import references as ref
-from tests.support.backends import optax_step
+from tests.support.backends import lower_for_cuda, optax_step
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -75,3 +75,35 @@ def test_what_waits_for_a_global_norm_is_one_launch_and_a_logged_norm_is_shared(
 
 def test_gradients_that_are_there_from_the_start_take_one_launch(emulated):
     emulated.train(jaxfused.adam(0.1), PARAMS, [PARAMS], launches=1)
+
+
+def logging_a_norm(tx):
+    def step(params, state):
+        grads = jax.grad(loss)(params)
+        return optax.tree.norm(grads), optax_step(tx)(params, state, grads)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("step", "is_ordered"),
+    [
+        *((STEPS[x][0](jaxfused), True) for x in ("jitted loss", "jitted update", "in a loop")),
+        (STEPS["gradients from a scan"][0](jaxfused), False),
+        (logging_a_norm(jaxfused.adam(0.1)), False),
+    ],
+)
+def test_parts_are_put_in_order_unless_something_else_reads_the_gradients(step, is_ordered):
+    state = optax.adam(0.1).init(PARAMS)
+    lowered = lower_for_cuda(jax.jit(step, donate_argnums=(0, 1)), PARAMS, state)
+    assert ("AllocateBuffer" in lowered.as_text()) == is_ordered  # The decoy.
+
+
+@pytest.mark.parametrize(("name", "is_ordered"), [("sgd", False), ("adam", True)])
+def test_parts_are_put_in_order_only_if_one_outweighs_the_others(monkeypatch, name, is_ordered):
+    """With a launch for each leaf, the largest has 110 elements and the others 250."""
+    monkeypatch.setattr(cuts, "MOST_WAITING_BYTES", 1)
+    tx = getattr(jaxfused, name)(0.1)
+    step = jax.jit(train_step(tx), donate_argnums=(0, 1))
+    text = lower_for_cuda(step, PARAMS, tx.init(PARAMS)).as_text()
+    assert ("AllocateBuffer" in text) == is_ordered

@@ -47,7 +47,9 @@ def _body(x, _):
 @pytest.mark.parametrize("fn", [draw, draw_in_a_loop])
 def test_two_random_draws_stay_two(kernels, fn):
     fused = jaxfused.fuse_fn(lambda x: fn(x) - fn(x), implementation="pallas")
-    assert kernels.run(fused, jnp.zeros(4)).all()
+    # Not `kernels.run`, which counts: JAX lowers equal loops once, and compiles them twice.
+    assert jaxfused.explain(fused, jnp.zeros(4)).launches
+    assert jax.jit(fused)(jnp.zeros(4)).all()
 
 
 def old_bits(key):

@@ -16,6 +16,9 @@ MODEL = llama.Llama(layers=8, vocabulary=1024, tokens=64)  # Its gradients take 
 # Five arrays like this embedding, which Adan writes in place, outweigh the layers' gradients.
 LARGE_EMBEDDING = llama.Llama(layers=5, vocabulary=48_000, tokens=64)
 
+# The product for the embedding's gradient is best put after the loop with few tokens, else before.
+SCANNED = [llama.Llama(8, tokens=n, texts=2, dtype="float32", scanned=True) for n in (128, 2048)]
+
 
 def lower(devices, library, name, how, model=MODEL):
     tx = memory.OPTIMIZERS[name](workloads.LIBRARIES[library])
@@ -57,3 +60,12 @@ def test_a_large_embedding_hides_no_gradients_and_no_matrix_is_copied():
     assert ours.kernels and not ours.warnings
     assert ours.temporary_bytes < theirs.temporary_bytes + 300e6
     assert not re.findall(r"\[\d+,\d+\]\S* copy\(", ours.text)
+
+
+@pytest.mark.parametrize("model", SCANNED, ids=["few tokens", "many tokens"])
+def test_scanned_layers_and_a_tied_embedding_need_optaxs_memory(model):
+    ours, theirs = (
+        compile_for("sm_90", lower, x, "adamw", "plain", model) for x in ("jaxfused", "optax")
+    )
+    assert ours.kernels and not ours.warnings
+    assert ours.temporary_bytes < theirs.temporary_bytes + 1e6

@@ -31,7 +31,9 @@ class _Walked(dict[Jaxpr, dict[Atom, Arrival]]):
                 results = _read(self.walk(inner, operands), inner.outvars)
             else:
                 depth = max(operands, default=AT_THE_START).depth + 1
-                results = [Arrival(depth, next(self._numbers))] * len(eqn.outvars)
+                number = next(self._numbers)
+                follows = len(operands) == 1 and operands[0].is_stack  # As a cast does.
+                results = [Arrival(depth, number, follows or _stacks(eqn, v)) for v in eqn.outvars]
             found.update(zip(eqn.outvars, results, strict=True))
         return found
 
@@ -40,6 +42,11 @@ def _read(found: Mapping[Atom, Arrival], atoms: Sequence[Atom]) -> list[Arrival]
     return [
         AT_THE_START if isinstance(x, core.Literal) else found.get(x, AT_THE_START) for x in atoms
     ]
+
+
+def _stacks(eqn: Equation, result: Atom) -> bool:
+    is_scan = eqn.primitive.name == "scan"
+    return is_scan and getattr(result.aval, "shape", ())[:1] == (eqn.params["length"],)
 
 
 def is_inlined_by_xla(eqn: Equation) -> bool:

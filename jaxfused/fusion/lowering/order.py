@@ -30,7 +30,7 @@ from jax.extend import core
 
 from jaxfused._types import Atom, Jaxpr, Operand
 from jaxfused.fusion.lowering.arrivals import is_inlined_by_xla
-from jaxfused.fusion.planning import shards
+from jaxfused.fusion.planning import pipeline, shards
 from jaxfused.fusion.planning.cuts import AT_THE_START, Arrival
 from jaxfused.fusion.planning.graph import Value
 from jaxfused.fusion.planning.plan import Plan
@@ -133,7 +133,7 @@ def _after_reads(around: Surroundings, plan: Plan, arrivals: Sequence[Arrival]) 
 
 def _chain(plan: Plan) -> dict[Value, Tie]:
     """With several stages there is none, since depth first one would end before the next began."""
-    if sum(bool(stage.launches) for stage in plan.stages) > 1:
+    if sum(bool(stage.launches) for stage in pipeline.stages(plan)) > 1:
         return {}
     # XLA visits operands in order, and is to meet the earlier launch before the later's gradient.
     pairs = itertools.pairwise(x for x in plan.launches if x.stores and x.arrays)
@@ -141,11 +141,18 @@ def _chain(plan: Plan) -> dict[Value, Tie]:
 
 
 def _hides_gradients(plan: Plan, arrivals: Sequence[Arrival]) -> bool:
-    """Whether one launch writes as many bytes as all other launches' gradients have."""
-    late = {v for v, x in zip(plan.graph.inputs, arrivals, strict=True) if x != AT_THE_START}
-    largest = max(plan.launches, key=lambda x: _local_bytes(itertools.chain(*x.stores)))
+    """Whether one launch writes as many bytes as all other launches' gradients have.
+
+    Where a `scan` makes most gradients, no order frees them early, and ours would keep the
+    gradient of the logits through the loop.
+    """
     loaded = {v for launch in plan.launches for column in launch.arrays for v in column}
-    others = (late & loaded).difference(*largest.arrays)
+    pairs = zip(plan.graph.inputs, arrivals, strict=True)
+    late = {v: x for v, x in pairs if v in loaded and x != AT_THE_START}
+    if 2 * _local_bytes(v for v, x in late.items() if x.is_stack) > _local_bytes(late):
+        return False
+    largest = max(plan.launches, key=lambda x: _local_bytes(itertools.chain(*x.stores)))
+    others = set(late).difference(*largest.arrays)
     return _local_bytes(itertools.chain(*largest.stores)) >= _local_bytes(others)
 
 

@@ -21,6 +21,7 @@ class Arrival(NamedTuple):
 
     depth: int  # The longest chain of operations that leads to it.
     number: int
+    is_stack: bool = False  # Whether a `scan` makes it, a layer at a time.
 
 
 AT_THE_START = Arrival(0, 0)
@@ -54,11 +55,23 @@ class Cutter:
         most_bytes = max((v.size * v.dtype.itemsize for v in waiting), default=0)
         return most_bytes // shards.count(job.sharding)
 
+    def _is_large_stack(self, job: Job) -> bool:
+        """One launch for all stacks would be the peak of XLA's estimate of memory, in any schedule.
+
+        XLA could then not tell whether a tied embedding's gradient is best made before the loop.
+        """
+        is_stack = job.stores and self.latest(job.arrays).is_stack
+        return bool(is_stack) and self._waiting_bytes(job) > MOST_WAITING_BYTES
+
     def parts(self, work: list[Job]) -> list[list[Job]]:
-        """Leaves that wait for the same thing, such as a global norm or a `scan`, stay together."""
+        """Leaves that wait for the same thing, such as a global norm, stay together."""
+        alone: list[list[int]] = []
         turns: dict[Arrival, list[int]] = {}
         for i, job in enumerate(work):
-            turns.setdefault(self.turn(job), []).append(i)
+            if self._is_large_stack(job):
+                alone.append([i])
+            else:
+                turns.setdefault(self.turn(job), []).append(i)
         parts: list[list[int]] = [[]]
         held_bytes = 0
         for _, numbers in sorted(turns.items()):
@@ -68,4 +81,4 @@ class Cutter:
                 held_bytes = 0
             parts[-1] += numbers
             held_bytes += waiting_bytes
-        return [[work[i] for i in sorted(part)] for part in parts]
+        return [[work[i] for i in sorted(part)] for part in alone + parts if part]

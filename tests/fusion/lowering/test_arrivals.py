@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxfused
+from jaxfused.fusion.matrices import rounds
 from jaxfused.fusion.planning import cuts
 from tests.support import references as ref
 from tests.support.backends import lower_for_cuda, optax_step
@@ -107,3 +108,43 @@ def test_parts_are_put_in_order_only_if_one_outweighs_the_others(monkeypatch, na
     step = jax.jit(train_step(tx), donate_argnums=(0, 1))
     text = lower_for_cuda(step, PARAMS, tx.init(PARAMS)).as_text()
     assert ("AllocateBuffer" in text) == is_ordered
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_each_large_stack_from_a_scan_is_written_by_a_launch_of_its_own(kernels, clip):
+    params = list(ref.draw([(3, 9, 9), (3, 9, 9), (3, 9), (3, 9)], scale=0.3).values())
+
+    def stacked(params):
+        def layer(x, w):
+            return jnp.tanh(jnp.dot(x, w[0] * w[1], precision="highest") * w[2] + w[3]), None
+
+        return jnp.sum(lax.scan(layer, jnp.ones((2, 9)), params)[0] ** 2)
+
+    ours, theirs = (
+        optax.chain(*[lib.clip_by_global_norm(0.1)] * clip, lib.adam(0.1))
+        for lib in (jaxfused, optax)
+    )
+    args = params, theirs.init(params)
+    got = kernels.run(train_step(ours, stacked), *args)
+    ref.assert_close(got, jax.jit(train_step(theirs, stacked))(*args), 1e-4)
+    assert [x.elements for x in kernels.launches] == [540] * clip + [243, 243, 54]
+
+
+def test_the_order_yields_to_that_of_soaps_batches(monkeypatch):
+    """A tie would otherwise read an array that a launch of an earlier batch has overwritten."""
+    for name in "_IN_ORDER_BYTES", "_AT_ONCE_BYTES":
+        monkeypatch.setattr(rounds, name, 1024)
+    matrices = {"c": (16, 17), "a": (17, 18), "d": (18, 16)}
+    params = {k: jnp.ones(x) for k, x in (matrices | {"emb": (2048, 16), "bias": (16,)}).items()}
+    on_xla = optax.stateless_with_tree_map(lambda update, _: jnp.cumsum(update, 0))
+    parts = {True: optax.chain(jaxfused.scale_by_soap(), on_xla), False: optax.adamw(0.01)}
+    tx = jaxfused.fuse(optax.partition(parts, {name: name in matrices for name in params}))
+
+    def embedded(params):
+        x = params["emb"][jnp.arange(16)]
+        for name in matrices:
+            x = jnp.tanh(x @ params[name])
+        return jnp.sum((x + params["bias"]) ** 2)
+
+    step = jax.jit(train_step(tx, embedded), donate_argnums=(0, 1))
+    assert "AllocateBuffer" in lower_for_cuda(step, params, tx.init(params)).as_text()

@@ -102,3 +102,18 @@ def position(like: jax.Array) -> jax.Array:
     Under `vmap` that is the array of all members, so each has other positions.
     """
     return _position_in(lax.stop_gradient(like))
+
+
+def position_in_block(block: jax.Array, axis: int, blocks: int, number: jax.Array) -> jax.Array:
+    """`position` in an array that has this many blocks along an axis, for the one with a number."""
+
+    @jax.custom_batching.custom_vmap
+    def find(block: jax.Array, number: jax.Array) -> jax.Array:
+        own, run = _position_in(block), math.prod(block.shape[axis:])
+        if math.prod(block.shape[:axis]) > 1:
+            gaps = _position(block.shape[:axis], None) * np.uint32(run * (blocks - 1) % 2**32)
+            own += lax.broadcast_in_dim(gaps, block.shape, range(axis))
+        return own + number.astype(np.uint32) * np.uint32(run)
+
+    find.def_vmap(lambda _, batched, x, n: (position_in_block(x, axis + 1, blocks, n), batched[0]))
+    return find(block, number)

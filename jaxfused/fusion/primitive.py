@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,12 @@ def agree(closed: Jaxpr, route: Route) -> tuple[Jaxpr, Route]:
     if any(eqn.params["route"].is_forced for eqn in inner):
         route = dataclasses.replace(route, implementation="pallas")
     return closed, route
+
+
+def layer_routes(jaxpr: Jaxpr) -> Iterator[Route]:
+    """Of the fused functions, at any depth, that work on one layer in a backward `scan`."""
+    routes = (eqn.params["route"] for eqn in jaxprs.equations(jaxpr) if eqn.primitive is fused_p)
+    return (route for route in routes if route.layers > 1)
 
 
 def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:

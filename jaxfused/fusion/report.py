@@ -74,6 +74,11 @@ SUMS_IN_COND = (
     "On plain XLA: the sums in a `cond` whose other work is there too. A kernel for them alone "
     "would keep XLA from merging the branches."
 )
+IN_A_LOOP = (
+    "Launches in the backward `scan` run once for each layer, and count for all. XLA copies a "
+    "layer's arrays out of their stacks and back, which is not counted."
+)
+PASSES = "The backward pass runs {} times, since the updates wait for a sum over all layers."
 HIDDEN_CAST = (
     "A gradient is widened inside a nested `jit` or `remat`, so the wide copy reaches memory. "
     + _WRAP_IT
@@ -125,6 +130,22 @@ def add_launch(ctx: mlir.LoweringRuleContext, program: Program, sizes: Sequence[
     )
     with editing(ctx) as record:
         record.launches.append(facts)
+
+
+@contextlib.contextmanager
+def repeated(ctx: mlir.LoweringRuleContext, times: int) -> Iterator[None]:
+    """The launches that are added inside run this often."""
+    first = len(lowering.per_module(ctx, Report).launches)
+    yield
+    if times > 1 and lowering.per_module(ctx, Report).launches[first:]:
+        add_note(ctx, IN_A_LOOP, warning=False)
+        with editing(ctx) as record:
+            record.launches[first:] = [
+                dataclasses.replace(
+                    x, elements=x.elements * times, bytes_moved=x.bytes_moved * times
+                )
+                for x in record.launches[first:]
+            ]
 
 
 def add_note(ctx: mlir.LoweringRuleContext, note: str, *, warning: bool) -> None:

@@ -37,6 +37,8 @@ class Route:
     updates: int = 0  # This many leading results are updates, which a kernel should not write.
     elements: int = 0  # The size of all the updates, before any were dropped.
     members: int = 1  # Of the `vmap`s around it, all together.
+    layers: int = 1  # If it runs in a backward `scan`, on each of these in turn.
+    passes: int = 1  # How often the step runs its backward pass.
     pruned: bool = False  # Whether JAX has dropped the results that nobody uses.
     imposed: bool = False  # Whether `implementation` comes from a function around this one.
     hidden_cast: bool = False

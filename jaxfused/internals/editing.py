@@ -1,10 +1,11 @@
 """Moves equations into and out of jaxprs. Nothing is traced, so each keeps its names and rules."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from jax._src.sharding_impls import UnspecifiedValue
-from jax._src.source_info_util import Transform
+from jax._src.source_info_util import Transform, current_name_stack, user_context
 from jax._src.util import weakref_lru_cache
 from jax.extend import core
 
@@ -23,9 +24,21 @@ def variables(atoms: Sequence[Atom]) -> list[Atom]:
     return list(filter(is_variable, atoms))
 
 
-def transforms(eqn: Equation) -> list[str]:
-    """What made an equation: "jvp" for a forward pass, and "transpose" too for a backward pass."""
-    return [x.name for x in eqn.source_info.name_stack.stack if isinstance(x, Transform)]
+def transforms(eqn: Equation, *, in_context: bool = False) -> list[str]:
+    """What made an equation: "jvp" for a forward pass, and "transpose" too for a backward pass.
+
+    With `in_context`, what made the calls that `named_as` has entered counts too.
+    """
+    around = current_name_stack().stack if in_context else ()
+    return [
+        x.name for x in (*around, *eqn.source_info.name_stack.stack) if isinstance(x, Transform)
+    ]
+
+
+def named_as(eqn: Equation) -> AbstractContextManager[object]:
+    """What is traced inside gets the equation's names and its place in the source."""
+    names = current_name_stack() + eqn.source_info.name_stack
+    return user_context(eqn.source_info.traceback, name_stack=names)
 
 
 def is_offloaded(eqn: Equation) -> bool:
@@ -66,13 +79,17 @@ def outline(
     return core.ClosedJaxpr(core.Jaxpr([], operands, results, eqns, effects, unnamed), ())
 
 
+def places_arrays(jit: Equation) -> bool:
+    shardings = *jit.params["in_shardings"], *jit.params["out_shardings"]
+    layouts = *jit.params["in_layouts"], *jit.params["out_layouts"]
+    return any(layouts) or not all(isinstance(x, UnspecifiedValue) for x in shardings)
+
+
 def is_plain_jit(eqn: Equation) -> bool:
     """Whether an equation is a `jit` that says nothing beside its equations."""
     if eqn.primitive.name != "jit" or jaxprs.has_effects(eqn) or jaxprs.called(eqn)[0].consts:
         return False
-    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
-    layouts = *eqn.params["in_layouts"], *eqn.params["out_layouts"]
-    return all(isinstance(x, UnspecifiedValue) for x in shardings) and not any(layouts)
+    return not places_arrays(eqn)
 
 
 def fresh(atoms: Sequence[Atom]) -> list[Atom]:

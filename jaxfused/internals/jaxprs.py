@@ -1,7 +1,7 @@
 """Reads and rewrites jaxprs, alike on JAX versions with and without a `ClosedJaxpr` class."""
 
 import hashlib
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,7 +54,7 @@ def settings(eqn: Equation) -> Hashable:
 
 
 class ManualAxes(NamedTuple):
-    names: Container[Hashable]
+    names: frozenset[Hashable]
     are_checked: bool  # Whether types say which arrays vary along them.
 
 

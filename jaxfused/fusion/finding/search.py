@@ -171,21 +171,27 @@ def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
     if not held & roles.FIXED and (route.is_forced or Content.PRODUCT not in held):
         return primitive.as_function(closed, route)
     run = core.jaxpr_as_fun(closed)
+    if any(primitive.layer_routes(closed)):
+        return run
     return lambda *args: report.mark_missed(run(*args), route, report.NO_OPTIMIZER)
 
 
-def _fused_functions(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
+def _fused_functions(jaxpr: Jaxpr) -> Iterator[tuple[Jaxpr, int]]:
+    """Each with the number of layers on which it runs."""
     for eqn in editing.live(jaxpr.eqns, jaxpr.outvars):
         if eqn.primitive is primitive.fused_p:
-            yield eqn.params["jaxpr"]
-        elif roles.role(eqn, roles.content(eqn)) is not Role.MODEL:
-            yield from (x for body in jaxprs.bodies(eqn) for x in _fused_functions(body))
+            yield eqn.params["jaxpr"], eqn.params["route"].layers
+        else:
+            is_model = roles.role(eqn, roles.content(eqn)) is Role.MODEL
+            found = (x for body in jaxprs.bodies(eqn) for x in _fused_functions(body))
+            yield from (x for x in found if not is_model or x[1] > 1)
 
 
 def count_parameters(closed: Jaxpr) -> int:
     """That a step updates, with whichever optimizers."""
-    optimizers = [closed]
+    optimizers = [(closed, 1)]
     if roles.held_by(closed.jaxpr) & _MORE_THAN_AN_OPTIMIZER:
         fused = _with_optimizers_fused(closed, Route(None))
-        optimizers = [] if fused is None else list(_fused_functions(fused.jaxpr))
-    return sum(census.count(primitive.impose(jaxpr, None)) for jaxpr in optimizers)
+        has_layers = any(primitive.layer_routes(closed))
+        optimizers = list(_fused_functions((fused or closed).jaxpr)) if fused or has_layers else []
+    return sum(census.count(primitive.impose(x, None)) * layers for x, layers in optimizers)

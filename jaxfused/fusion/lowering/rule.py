@@ -134,8 +134,8 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
     updating = ([x for x in stage.launches if x.stores and x.arrays] for stage in chosen.stages)
     written = (sum(sum(x.sizes) for x in launches) for launches in updating)
     with report.editing(ctx) as record:
-        record.parameters += max(written)
-        record.updated += counted.on_kernels
+        record.parameters += max(written) * route.layers
+        record.updated += counted.on_kernels * route.layers
 
 
 def _lower(
@@ -150,7 +150,8 @@ def _lower(
 
     def run(chosen: plan.Plan, in_order: order.Order = order.FREE) -> Sequence[MlirValue]:
         fn = functools.partial(execute, chosen, in_order, emulate=route.emulate)
-        return mlir.lower_fun(fn)(ctx, *args)
+        with report.repeated(ctx, route.layers):
+            return mlir.lower_fun(fn)(ctx, *args)
 
     def plain(cause: str | None = None) -> Sequence[MlirValue]:
         if cause:
@@ -163,6 +164,8 @@ def _lower(
             return run(plan.without_barriers(on_xla))
         return mlir.lower_fun(core.jaxpr_as_fun(on_xla))(ctx, *args)
 
+    if route.passes > 1:
+        report.add_note(ctx, report.PASSES.format(route.passes), warning=False)
     if route.implementation == "xla":
         if target.is_gpu and not route.imposed:
             report.add_note(ctx, "On plain XLA: implementation='xla' asks for it.", warning=False)
@@ -179,6 +182,8 @@ def _lower(
     where = donation.find(around), arrived, auto_sharding.find(ctx, around)
     chosen = plan.make(jaxpr, *where, always_launch=forced, members=route.members)
     if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
+        if not forced and route.layers > 1 and not any(census.take(chosen.graph)):
+            return plain()  # In a pass that only sums, no parameter shows a gradient's sharding.
         if forced or not chosen.launches:
             return plain(report.UNPLACED)
         note = f"Some leaves are on plain XLA, because {report.UNPLACED}"

@@ -60,6 +60,11 @@ def _is_harmless(eqn: Equation) -> bool:
     return known or getattr(lax, f"{name}_p", None) is eqn.primitive or name in _ALSO_HARMLESS
 
 
+def may_run_all_branches(cond: Equation) -> bool:
+    inside = (eqn for branch in cond.params["branches"] for eqn in jaxprs.equations(branch))
+    return cond.params.get("branches_platforms") is None and all(map(_is_harmless, inside))
+
+
 def _is_cheap(branch: Graph) -> bool:
     """Whether all work on large arrays is of a kind that kernels take."""
     return all(
@@ -94,9 +99,8 @@ def flatten(builder: Builder, eqn: Equation, inputs: list[Value]) -> list[Value]
     if known.constant is not None:
         return builder.inline(branches[int(np.asarray(known.constant))], operands)
     graphs = [build(branch, builder.rewrites) for branch in branches]
-    harmless = all(_is_harmless(e) for branch in branches for e in jaxprs.equations(branch))
     pays = all(map(_is_cheap, graphs)) and not (_spares_work(graphs) and _is_scheduled(index))
-    if not (harmless and pays):
+    if not (may_run_all_branches(eqn) and pays):
         marked = tuple(jaxprs.map_params(branch, _mark_in_cond) for branch in branches)
         return builder.keep(eqn.replace(params=eqn.params | {"branches": marked}), inputs)
     results = builder.inline(branches[0], operands)

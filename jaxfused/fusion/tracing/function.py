@@ -13,6 +13,7 @@ from jax.tree_util import GetAttrKey, KeyPath, keystr
 from jaxfused import _trees
 from jaxfused._types import Leaf, Operand
 from jaxfused.fusion import primitive, report
+from jaxfused.fusion.backward.move import into_backward_pass
 from jaxfused.fusion.finding import search
 from jaxfused.fusion.route import Implementation, Route, check_implementation
 from jaxfused.fusion.tracing import objects
@@ -59,6 +60,7 @@ def _trace(
     route: Route,
     updates_first: bool,
     has_model: bool,
+    in_backward: bool,
 ) -> Callable[..., Any]:
     """`fn` as a fused function of the sources of its arrays."""
     traced = []
@@ -81,6 +83,8 @@ def _trace(
         elements=sum(size for size in update_sizes if isinstance(size, int)),
         hidden_cast=look_back.stopped_before_a_cast(),
     )
+    if in_backward:
+        jaxpr, route = into_backward_pass(jaxpr, route)
     run = (search if has_model else primitive).as_function(jaxpr, route)
     return lambda *sources: result_skeleton.fill(run(*sources))
 
@@ -93,6 +97,7 @@ def call(
     *,
     updates_first: bool = False,
     has_model: bool = False,
+    in_backward: bool = False,
     memo: Memo | None = None,
 ) -> Any:
     """`fn(*args, **kwargs)`, traced now unless `memo` has it. What is not an array is static.
@@ -104,11 +109,12 @@ def call(
         return fn(*args, **kwargs)
     arrays, skeleton = _trees.split((args, kwargs), _is_traced if has_model else _trees.is_array)
     look_back = LookBack(arrays)
-    trace = functools.partial(_trace, fn, look_back, skeleton, route, updates_first, has_model)
+    how = route, updates_first, has_model, in_backward
+    trace = functools.partial(_trace, fn, look_back, skeleton, *how)
     try:
         return (memo.get(arrays, skeleton, route, trace) if memo else trace())(*look_back.sources)
     except _NEEDS_VALUES:
-        if route.is_forced:
+        if route.is_forced or in_backward:
             raise
     # Outside `jit`, optax lets a schedule branch on its count. Inside, NumPy arguments have values.
     with contextlib.nullcontext() if jaxprs.is_staging() else jax.disable_jit():
@@ -123,12 +129,19 @@ def memoized(fn: Callable[..., R]) -> Callable[..., R]:
 
 
 @overload
-def fuse_fn(fn: Callable[P, R], *, implementation: Implementation = None) -> Callable[P, R]: ...
+def fuse_fn(
+    fn: Callable[P, R], *, implementation: Implementation = None, in_backward: bool = False
+) -> Callable[P, R]: ...
 @overload
 def fuse_fn(
-    *, implementation: Implementation = None
+    *, implementation: Implementation = None, in_backward: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementation = None) -> Any:
+def fuse_fn(
+    fn: Callable[..., Any] | None = None,
+    *,
+    implementation: Implementation = None,
+    in_backward: bool = False,
+) -> Any:
     """Runs the optimizer of a train step on the kernels, and leaves its model as it is.
 
     Put it under the step's `jit`, as `@fuse_fn` or `@fuse_fn(implementation=...)`. It finds any
@@ -143,6 +156,9 @@ def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementat
         fn: A train step, or any function of elementwise work, broadcasts and reductions.
         implementation: None takes the kernels where they can run and pay, and plain XLA elsewhere.
             "xla" never takes them. "pallas" always does, and raises at lowering where it cannot.
+        in_backward: Updates each layer as the backward pass leaves it, so that the gradients never
+            exist all at once. A global clip or a guard then takes a second backward pass. A step
+            that cannot run so raises `ValueError`.
 
     >>> tx, params = optax.sgd(0.25), jnp.ones(2)
     >>> @jax.jit
@@ -155,14 +171,18 @@ def fuse_fn(fn: Callable[..., Any] | None = None, *, implementation: Implementat
     [0.75 0.5 ]
     """
     check_implementation(implementation)
+    if not isinstance(in_backward, bool):
+        raise TypeError(f"`in_backward` must be True or False, but is {in_backward!r}.")
     if fn is None:
-        return functools.partial(fuse_fn, implementation=implementation)
+        return functools.partial(fuse_fn, implementation=implementation, in_backward=in_backward)
     if not callable(fn):
         raise TypeError(f"`fn` must be a function, but is {fn!r}. For an optimizer, use `fuse`.")
 
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        traced = functools.partial(call, route=Route(implementation), has_model=True)
+        traced = functools.partial(
+            call, route=Route(implementation), has_model=True, in_backward=in_backward
+        )
         return objects.call_with_changes(traced, fn, args, kwargs)
 
     return fused

@@ -1,0 +1,1 @@
+"""Rewrites a train step so that it updates each layer as the backward pass leaves it."""

@@ -1,0 +1,172 @@
+"""Traces a step anew, with the work on each layer inside the passes of its backward `scan`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxfused._types import Atom, Equation, Jaxpr, Operand, PyTree
+from jaxfused.fusion import primitive
+from jaxfused.fusion.backward import layers, program
+from jaxfused.fusion.backward.flow import Flow, Part, Step
+from jaxfused.fusion.finding import casts
+from jaxfused.fusion.route import Route
+from jaxfused.internals import editing, jaxprs
+
+
+def _run(
+    steps: Sequence[Step], parts: dict[Part, Operand], count: int, number: jax.Array
+) -> dict[Part, Operand]:
+    """Adds one layer's results to its `parts`, and returns its shares of folds."""
+    shares: dict[Part, Operand] = {}
+    for eqn, split in steps:
+        pairs = zip(eqn.invars, split.operands, strict=True)
+        operands = [parts[v, axis] if editing.is_variable(v) else v.val for v, axis in pairs]
+        results = layers.on_one(eqn, operands, split=split, layers=count, number=number)
+        made = zip(zip(eqn.outvars, split.results, strict=True), results, strict=True)
+        (shares if split.is_fold else parts).update(made)
+    return shares
+
+
+def _model_and_optimizer(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """What the backward pass does to a stack stays on XLA, but for the cast that ends it."""
+    model, optimizer, read = list[Step](), list[Step](), set[Atom]()
+    for eqn, split in reversed(steps):
+        is_model = program.is_model(eqn) and not casts.widens(eqn) and not split.is_fold
+        if is_model or not read.isdisjoint(eqn.outvars):
+            read.update(editing.variables(eqn.invars))
+            model.append((eqn, split))
+        else:
+            optimizer.append((eqn, split))
+    return model[::-1], optimizer[::-1]
+
+
+def _joined(parts: jax.Array, whole: Atom, axis: int) -> jax.Array:
+    return jnp.moveaxis(parts, 0, axis).reshape(whole.aval.shape)
+
+
+class _Pass:
+    """One run of the loop. Only the last carries the stacks that it writes."""
+
+    def __init__(self, flow: Flow, values: program.Values, number: int, route: Route) -> None:
+        self._flow, self._values, self._route = flow, values, route
+        stored = flow.stored if number == flow.passes - 1 else {}
+        self._new = [(v, flow.axis[v]) for v in stored]
+        self._old: list[Part] = [(old, flow.axis[v]) for v, old in stored.items()]
+        self._collected = [part for part, turn in flow.collected.items() if turn == number]
+        self._recipe = flow.recipe([*self._new, *self._collected])
+        self._operands = program.scan_operands(flow.scan, flow.scan.invars)
+        self._results = program.scan_results(flow.scan, flow.scan.outvars)
+        self._is_first = number == 0
+        # Such as the gradient of a scan's activations. That of a frozen leaf is not used.
+        others = (v for v in self._results.stacks if v in flow.used and v not in flow.axis)
+        self._others = list(others) if self._is_first else []
+
+    def _part(self, part: Part, stacks: Mapping[Part, Operand], number: jax.Array) -> Operand:
+        whole, axis = stacks[part] if part in stacks else self._values[part[0]], part[1]
+        if axis is None:
+            return whole
+        length = whole.shape[axis] // self._flow.layers
+        return lax.dynamic_slice_in_dim(
+            whole, number * length, length, axis, allow_negative_indices=False
+        )
+
+    def _layer(self, given: Sequence[Operand], number: jax.Array) -> list[Operand]:
+        """The new parts, and then those to collect."""
+        recipe, count = self._recipe, self._flow.layers
+        parts = dict(zip([*recipe.gradients, *recipe.operands], given, strict=True))
+        model, optimizer = _model_and_optimizer(recipe.steps)
+        _run(model, parts, count, number)
+
+        def work(number: jax.Array, *operands: Operand) -> list[Operand]:
+            own = dict(zip(parts, operands, strict=True))
+            own |= _run(optimizer, own, count, number)
+            return [own[part] for part in (*self._new, *self._collected)]
+
+        operands = number, *parts.values()
+        return primitive.as_function(jax.make_jaxpr(work)(*operands), self._route)(*operands)
+
+    def _body(self, carried: PyTree, number: jax.Array) -> tuple[PyTree, PyTree]:
+        (carry, old), scan = carried, self._flow.scan
+        stacks = dict(zip(self._old, old, strict=True))
+        items = (self._part((v, 0), stacks, number) for v in self._operands.stacks)
+        items = (lax.squeeze(x, (0,)) for x in items)
+        backward = core.jaxpr_as_fun(*jaxprs.called(scan))
+        results = backward(*self._values.read(self._operands.consts), *carry, *items)
+        _, carry, made = program.scan_results(scan, results)
+        by_stack = dict(zip(self._results.stacks, made, strict=True))
+        gradients = [by_stack[v] for v, _ in self._recipe.gradients]
+        others = [by_stack[v] for v in self._others]
+        # All reads of a weight must end before it is overwritten, or XLA copies its whole stack.
+        carry, gradients, others, old = lax.optimization_barrier((carry, gradients, others, old))
+        stacks = dict(zip(self._old, old, strict=True))
+        given = [lax.expand_dims(x, (0,)) for x in gradients]
+        given += (self._part(part, stacks, number) for part in self._recipe.operands)
+        parts = self._layer(given, number)
+        new = [
+            lax.dynamic_update_slice_in_dim(
+                stack, x, number * x.shape[axis], axis, allow_negative_indices=False
+            )
+            for stack, x, (_, axis) in zip(old, parts, self._new, strict=False)
+        ]
+        return (carry, new), (parts[len(new) :], others)
+
+    def run(self, earlier: list[Operand]) -> None:
+        """The `earlier` values are made first."""
+        flow, values, params = self._flow, self._values, self._flow.scan.params
+        start = values.read(self._operands.carry), values.read(v for v, _ in self._old)
+        with editing.named_as(flow.scan):
+            start, _ = program.barrier((start, earlier))
+            numbers = lax.iota(jnp.int32, flow.layers)
+            (carry, new), (parts, others) = lax.scan(
+                self._body, start, numbers, reverse=params["reverse"], unroll=params["unroll"]
+            )
+        if self._is_first:
+            values.update(
+                zip([*self._results.carry, *self._others], [*carry, *others], strict=True)
+            )
+        for (v, axis), x in zip(self._collected, parts, strict=True):
+            if axis is None:
+                values[v] = layers.FOLDS[flow.folds[v].primitive.name](x, 0).astype(x.dtype)
+            else:
+                values[v] = _joined(x, v, axis)
+        values.update(zip((v for v, _ in self._new), new, strict=True))
+
+
+def _reads_of_old_stacks(flow: Flow, eqns: Sequence[Equation], jaxpr: Jaxpr) -> list[Atom]:
+    """Such as a logged norm of the parameters. XLA copies them if that might come later."""
+    large, outputs, ends = (
+        set(flow.stored.values()),
+        set(editing.variables(jaxpr.outvars)),
+        list[Atom](),
+    )
+    for eqn in eqns:
+        if not program.is_model(eqn) and not large.isdisjoint(editing.variables(eqn.invars)):
+            large.update(v for v in eqn.outvars if program.is_large(v))
+            ends += (v for v in eqn.outvars if v in outputs or not program.is_large(v))
+    return ends
+
+
+def with_updates_inside(closed: Jaxpr, flow: Flow, route: Route) -> Jaxpr:
+    if flow.passes > 1 and jaxprs.has_effects(flow.scan):
+        raise program.refusal(program.EFFECT_TWICE)
+    route = dataclasses.replace(route, layers=flow.layers, passes=flow.passes)
+
+    def step(*args: Operand) -> list[Operand]:
+        values, done = program.Values.of(closed, args), list[Equation]()
+        for number in range(flow.passes + 1):
+            for eqn in flow.whole:
+                if flow.waits(eqn) == number and all(
+                    v in values for v in editing.variables(eqn.invars)
+                ):
+                    values.run(eqn)
+                    done.append(eqn)
+            if number < flow.passes:
+                earlier = _reads_of_old_stacks(flow, done, closed.jaxpr)
+                _Pass(flow, values, number, route).run(values.read(earlier))
+        return values.read(closed.jaxpr.outvars)
+
+    return program.traced(step, closed)

@@ -1,0 +1,83 @@
+"""Applies the rewrites to a step, and to the loops, branches and `shard_map`s that hold one."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.extend import core
+
+from jaxfused._types import Equation, Jaxpr, Operand
+from jaxfused.fusion.backward import loop, program, stacks, unrolled
+from jaxfused.fusion.backward.flatten import Flattener
+from jaxfused.fusion.backward.flow import Flow
+from jaxfused.fusion.finding import roles
+from jaxfused.fusion.route import Route
+from jaxfused.internals import editing, jaxprs
+
+
+def _refuse_accumulation(eqn: Equation) -> None:
+    """Unlike a loop over microbatches, one of whole steps carries what its model reads."""
+    (body,) = jaxprs.bodies(eqn)
+    is_scan = eqn.primitive.name == "scan"
+    carry = (
+        program.scan_operands(eqn, body.invars).carry
+        if is_scan
+        else body.invars[-len(body.outvars) :]
+    )
+    model = (x for x in body.eqns if roles.Content.DERIVATIVE in roles.content(x))
+    read = program.ancestors(body.eqns, (v for x in model for v in x.invars))
+    if any(map(program.is_large, eqn.outvars)) and not any(
+        program.is_large(v) and v in read for v in carry
+    ):
+        raise program.refusal(
+            f"a `{eqn.primitive.name}` takes gradients and updates no parameter, as in a sum over "
+            "microbatches."
+        )
+
+
+class _Mover:
+    def __init__(self, route: Route) -> None:
+        self.route, self.rewrites = route, 0
+
+    def _nested(self, eqn: Equation, operands: list[Operand]) -> Sequence[Operand]:
+        name, called = eqn.primitive.name, jaxprs.called(eqn)
+        if name == "shard_map":  # Its body can be traced only inside one.
+            names, are_checked = jaxprs.manual_axes(eqn)
+            return jax.shard_map(
+                lambda *args: tuple(core.jaxpr_as_fun(self.moved(called[0]))(*args)),
+                mesh=eqn.params["mesh"],
+                in_specs=eqn.params["in_specs"],
+                out_specs=eqn.params["out_specs"],
+                axis_names=names,
+                check_vma=are_checked,
+            )(*operands)
+        if name in ("scan", "while"):
+            _refuse_accumulation(eqn)
+        return jaxprs.bind(
+            editing.calling(eqn, list(map(self.moved, called))) if called else eqn, operands
+        )
+
+    def moved(self, jaxpr: Jaxpr) -> Jaxpr:
+        flatten = Flattener(self._nested)
+        flat = program.traced(functools.partial(flatten, jaxpr), jaxpr)
+        asked = (x for x in ("pallas", "xla") if x in flatten.implementations)
+        implementation = self.route.implementation or next(asked, None)
+        self.route, before = (
+            dataclasses.replace(self.route, implementation=implementation),
+            self.rewrites,
+        )
+        while found := stacks.first(flat.jaxpr):
+            flat = loop.with_updates_inside(flat, Flow(flat.jaxpr, *found), self.route)
+            self.rewrites += 1
+        if self.rewrites == before and (twice := unrolled.with_second_pass(flat)):
+            self.route, self.rewrites = dataclasses.replace(self.route, passes=2), before + 1
+            return twice
+        return flat
+
+
+def into_backward_pass(closed: Jaxpr, route: Route) -> tuple[Jaxpr, Route]:
+    """The step and its route. Unrolled layers that wait for nothing need no change."""
+    mover = _Mover(route)
+    moved = mover.moved(closed)
+    return (moved, mover.route) if mover.rewrites else (closed, route)

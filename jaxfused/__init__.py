@@ -15,6 +15,7 @@ from jaxfused.transforms.adam import adamw as adamw
 from jaxfused.transforms.adam import amsgrad as amsgrad
 from jaxfused.transforms.adam import scale_by_adam as scale_by_adam
 from jaxfused.transforms.adan import adan as adan
+from jaxfused.transforms.average import average_weights as average_weights
 from jaxfused.transforms.clipping import clip_by_global_norm as clip_by_global_norm
 from jaxfused.transforms.clipping import global_norm as global_norm
 from jaxfused.transforms.formats.compact import compact as compact

@@ -65,6 +65,7 @@ LAYOUTS = {
     "rmsprop_corrected": jaxfused.rmsprop(0.1, bias_correction=True),
     "rmsprop_centered_momentum": jaxfused.rmsprop(0.1, centered=True, momentum=0.9),
     "rmsprop_centered_corrected": jaxfused.rmsprop(0.1, centered=True, bias_correction=True),
+    "average_weights": jaxfused.average_weights(jaxfused.adamw(0.1), 0.9),
     "guard": jaxfused.skip_nonfinite(clip_adamw(), loss_scale=jaxfused.DynamicScale(4.0, 3)),
 }
 

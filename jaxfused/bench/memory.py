@@ -1,4 +1,4 @@
-"""The temporary memory of an unrolled Llama's train step with each optimizer, without a clip.
+"""The temporary memory of a Llama's train step with each optimizer.
 
 It is what XLA plans beside arguments and results, so the steps are compiled and never run.
 """
@@ -18,6 +18,7 @@ from typing import Any
 import jax
 import optax
 
+import jaxfused
 from jaxfused.bench import llama, workloads
 
 
@@ -33,10 +34,16 @@ OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
 }
 
 
-def _temporary_bytes(model: llama.Llama, name: str, library: str) -> int:
-    tx = OPTIMIZERS[name](workloads.LIBRARIES[library])
-    step = jax.jit(functools.partial(llama.step, tx), donate_argnums=0)
-    memory: Any = step.lower(*model.types(tx)).compile().memory_analysis()
+def _temporary_bytes(model: llama.Llama, name: str, contestant: str, clip: bool) -> int:
+    library = workloads.LIBRARIES.get(contestant, jaxfused)
+    tx = OPTIMIZERS[name](library)
+    if clip:
+        tx = optax.chain(library.clip_by_global_norm(1.0), tx)
+    step: Callable[..., Any] = functools.partial(llama.step, tx)
+    if contestant == "in_backward":
+        step = jaxfused.fuse_fn(step, in_backward=True)
+    compiled = jax.jit(step, donate_argnums=0).lower(*model.types(tx)).compile()
+    memory: Any = compiled.memory_analysis()
     return memory.temp_size_in_bytes
 
 
@@ -46,25 +53,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     sizes = {x: getattr(llama.Llama, x) for x in ("layers", "vocabulary", "width", "tokens")}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
+    parser.add_argument("--scanned", action="store_true", help="layers under scan and remat")
+    parser.add_argument("--clip", action="store_true", help="clip by the global norm first")
+    parser.add_argument("--in-backward", action="store_true", help="add in_backward=True")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="steps compiled at once")
     parser.add_argument("--json", type=pathlib.Path, help="write the results to this file")
     args = parser.parse_args(argv)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The jobs share one card.
-    model = llama.Llama(**{name: getattr(args, name) for name in sizes})
+    model = llama.Llama(**{name: getattr(args, name) for name in sizes}, scanned=args.scanned)
+    contestants = [*workloads.LIBRARIES, *["in_backward"] * args.in_backward]
     cases: dict[str, Any] = {}
-    print(f"{'temporary MB':14}", *(f"{library:>10}" for library in workloads.LIBRARIES), sep="")
+    print(f"{'temporary MB':14}", *(f"{x:>12}" for x in contestants), sep="")
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
         jobs = {
-            name: {x: pool.submit(_temporary_bytes, model, name, x) for x in workloads.LIBRARIES}
+            name: {x: pool.submit(_temporary_bytes, model, name, x, args.clip) for x in contestants}
             for name in args.optimizer
         }
         for name, futures in jobs.items():
             cases[name] = found = {library: job.result() for library, job in futures.items()}
-            print(f"{name:14}", *(f"{x / 1e6:10,.0f}" for x in found.values()), sep="", flush=True)
+            print(f"{name:14}", *(f"{x / 1e6:12,.0f}" for x in found.values()), sep="", flush=True)
     if args.json:
         report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
-        results = {"model": dataclasses.asdict(model), "temporary_bytes": cases}
+        results = {"model": dataclasses.asdict(model), "clip": args.clip, "temporary_bytes": cases}
         args.json.write_text(json.dumps(report | results, indent=1) + "\n")
 
 

@@ -164,10 +164,22 @@ def test_the_llama_learns_as_with_optax_and_its_memory_is_written(monkeypatch, t
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])  # It exits if the losses differ.
     options = [f"--{name}={size}" for name, size in sizes.items()]
-    memory.main(["--optimizer", "sgd", "--jobs=1", *options, "--json", str(tmp_path / "out.json")])
+    memory.main(
+        [
+            "--optimizer",
+            "sgd",
+            "--jobs=1",
+            "--scanned",
+            "--clip",
+            "--in-backward",
+            *options,
+            "--json",
+            str(tmp_path / "out.json"),
+        ]
+    )
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["model"].items() >= sizes.items()
-    assert [x > 0 for x in report["temporary_bytes"]["sgd"].values()] == [True, True]
+    assert [x > 0 for x in report["temporary_bytes"]["sgd"].values()] == [True] * 3
     (params, _), _ = llama.Llama().types(optax.identity())
     assert 2 * optax.tree.size(params) // 10**6 == 4023
 

@@ -1,5 +1,6 @@
 """With unrolled layers and no clip, a layer is updated while the backward pass goes on."""
 
+import dataclasses
 import functools
 import re
 
@@ -69,3 +70,21 @@ def test_scanned_layers_and_a_tied_embedding_need_optaxs_memory(model):
     )
     assert ours.kernels and not ours.warnings
     assert ours.temporary_bytes < theirs.temporary_bytes + 1e6
+
+
+def lower_in_backward(devices, model, name):
+    tx = {
+        "clip": workloads.clip_adamw(optax),
+        "formats": jaxfused.stochastic_rounding(jaxfused.compact(jaxfused.adamw(1e-4))),
+    }[name]
+    step = jaxfused.fuse_fn(functools.partial(llama.step, tx), in_backward=True)
+    return jax.jit(step, donate_argnums=0).lower(*placed(model.types(tx), devices))
+
+
+@pytest.mark.parametrize(("scanned", "name"), [(True, "clip"), (True, "formats"), (False, "clip")])
+def test_in_backward_holds_under_half_of_the_gradients_and_copies_no_stack(scanned, name):
+    model = dataclasses.replace(MODEL, scanned=scanned)
+    compiled = compile_for("sm_90", lower_in_backward, model, name)
+    assert compiled.kernels and not compiled.warnings
+    assert compiled.temporary_bytes < 977e6 / 2
+    assert not re.findall(r"\[8,\d{3,},\d{3,}\]\S* copy\(", compiled.text)

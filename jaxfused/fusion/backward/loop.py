@@ -101,7 +101,7 @@ class _Pass:
         gradients = [by_stack[v] for v, _ in self._recipe.gradients]
         others = [by_stack[v] for v in self._others]
         # All reads of a weight must end before it is overwritten, or XLA copies its whole stack.
-        carry, gradients, others, old = lax.optimization_barrier((carry, gradients, others, old))
+        carry, gradients, others, old = program.barrier((carry, gradients, others, old))
         stacks = dict(zip(self._old, old, strict=True))
         given = [lax.expand_dims(x, (0,)) for x in gradients]
         given += (self._part(part, stacks, number) for part in self._recipe.operands)

@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxfused._types import Atom, Equation, Jaxpr, Operand, PyTree
 from jaxfused.fusion.finding.roles import size
 from jaxfused.fusion.planning.conditionals import TABLE_SIZE
-from jaxfused.internals import editing, jaxprs
+from jaxfused.internals import editing, jaxprs, types
 
 T = TypeVar("T")
 
@@ -70,7 +70,9 @@ def scan_operands(scan: Equation, operands: Sequence[T]) -> Parts:
 @jax.custom_jvp
 def barrier(tree: PyTree) -> PyTree:
     """Every rewrite has one. It has opened calls with derivatives of their own, so it refuses."""
-    return lax.optimization_barrier(tree)
+    # In a `shard_map`, JAX 0.10 makes all results vary if one operand does.
+    results = lax.optimization_barrier(tree)
+    return jax.tree.map(lambda new, old: types.placed_as(new, jax.typeof(old)), results, tree)
 
 
 @barrier.defjvp

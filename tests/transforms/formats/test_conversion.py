@@ -60,3 +60,13 @@ def test_exported_weights_outlive_a_donating_step():
     for x in jax.tree.leaves((params, state)):
         x.delete()
     assert [x.tolist() for x in weights] == [[1, 1]] * 4
+
+
+def test_init_puts_each_leafs_state_on_that_leafs_device():
+    tx = jaxfused.master_weights(jaxfused.compact(jaxfused.adagrad(0.1)))
+    together = {"a": jnp.full((64, 64), 2, "float16"), "b": jnp.ones((64, 64), "bfloat16")}
+    devices = dict(zip(together, jax.devices("cpu")[1:], strict=False))
+    state = tx.init(jax.device_put(together, devices))
+    ref.assert_same_bits(jax.device_get(state), jax.device_get(tx.init(together)))
+    for path, x in jax.tree.leaves_with_path(state):
+        assert x.devices() == {devices[path[-1].key]} if x.ndim else not x.committed

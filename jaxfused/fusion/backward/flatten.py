@@ -1,13 +1,13 @@
 """Opens what hides a gradient's way to its parameter: calls, guards, and work on many leaves."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jax import lax
 
 from jaxfused import _intrinsics
-from jaxfused._types import Equation, Jaxpr, Operand
+from jaxfused._types import Atom, Equation, Jaxpr, Operand
 from jaxfused.fusion import report
 from jaxfused.fusion.backward import program
 from jaxfused.fusion.finding import roles
@@ -33,6 +33,14 @@ def _leaf_by_leaf(eqn: Equation, operands: list[Operand]) -> list[Operand]:
     return results
 
 
+def _handed_on(scan: Equation) -> Iterator[tuple[Atom, Atom]]:
+    """Each stack that a scan returns as it got it, as NNX's does with the parameters."""
+    (body,) = jaxprs.bodies(scan)
+    given = dict(program.scan_operands(scan, [*zip(body.invars, scan.invars, strict=True)]).stacks)
+    made = program.scan_results(scan, [*zip(scan.outvars, body.outvars, strict=True)]).stacks
+    return ((new, given[v]) for new, v in made if editing.is_variable(v) and v in given)
+
+
 class Flattener:
     """`nested` runs what stays closed and takes gradients, such as a loop of steps."""
 
@@ -45,6 +53,8 @@ class Flattener:
         values, inner = program.Values.of(jaxpr, args), jaxprs.opened(jaxpr)
         for eqn in editing.live(inner.eqns, inner.outvars):
             values.run(eqn, self._rule(eqn))
+            if eqn.primitive.name == "scan":
+                values.update((new, *values.read([old])) for new, old in _handed_on(eqn))
             if "transpose" in editing.transforms(eqn, in_context=True):
                 self._gradient_sizes.update(map(size, filter(program.is_large, eqn.outvars)))
         return values.read(inner.outvars)

@@ -108,13 +108,10 @@ class Flow:
                 self.ready[v] = turn + 1 if self.is_small(v) else late
 
     def _split_of(self, eqn: Equation) -> Split | None:
-        pairs = [(i, v) for i, v in enumerate(eqn.invars) if editing.is_variable(v)]
-        own = {i: self.axis[v] for i, v in pairs if v in self.axis}
-        for split in layers.splits(eqn, self.layers) if own else ():
-            if all(split.operands[i] == axis for i, axis in own.items()):
-                most = max(TABLE_SIZE, self._small // self.layers)
-                return None if split.is_fold and size(eqn.outvars[0]) > most else split
-        return None
+        """The shares of a fold are kept for all layers, so they must be small."""
+        split = layers.split_along(eqn, self.axis, self.layers)
+        most = max(TABLE_SIZE, self._small // self.layers)
+        return None if split and split.is_fold and size(eqn.outvars[0]) > most else split
 
     def _need_whole(self, atoms: Iterable[Atom]) -> None:
         todo = [v for v in atoms if v in self.axis]
@@ -131,9 +128,9 @@ class Flow:
         if not self.is_small(result):
             raise program.refusal(
                 f"`{self._maker[result].primitive.name}` makes a stack of shape "
-                f"{result.aval.shape} that is returned and replaces no argument. Return norms of "
-                "gradients and updates, not the arrays, and update the parameters in the function "
-                "that takes the gradients."
+                f"{result.aval.shape} that is returned, and replaces no {result.aval.dtype} "
+                "argument. Return norms of gradients and updates, not the arrays. Update the "
+                "parameters in the function that takes the gradients, and keep the state's dtypes."
             )
         self._need_whole([result])
 
@@ -198,10 +195,11 @@ class Flow:
                     renewed.add(v)
         by_type = collections.defaultdict(list)
         for v in results:
-            by_type[v.aval].append(v)
+            by_type[v.aval.update(weak_type=False)].append(v)
         pairs: dict[Atom, Atom] = {}
         for aval, own in by_type.items():
-            free = [v for v in self._jaxpr.invars if v.aval == aval and v not in self._outputs]
+            inputs = (v for v in self._jaxpr.invars if v not in self._outputs and size(v))
+            free = [v for v in inputs if v.aval.update(weak_type=False) == aval]
             # A bare gradient may only take the place of an array that nothing reads.
             may_take_any = renewed.issuperset(own)
             fit = [v for v in free if v in read or v not in self.used or may_take_any]

@@ -5,7 +5,7 @@ needs at most another shape among its parameters to work on one.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfused import _intrinsics
-from jaxfused._types import Equation, Operand
+from jaxfused._types import Atom, Aval, Equation, Operand
 from jaxfused.fusion.matrices.primitive import matrices_p, unpack
-from jaxfused.internals import jaxprs
+from jaxfused.internals import editing, jaxprs
 from jaxfused.pallas.multi_tensor import ops
 
 # What joins the layers' results, for an equation that reduces over them.
@@ -128,12 +128,23 @@ def _all_splits(eqn: Equation) -> Iterator[Split]:
     return _alike(eqn) if is_elementwise and len(eqn.outvars) == 1 else iter(())
 
 
+def _can_be_cut(aval: Aval, axis: int, layers: int) -> bool:
+    return aval.shape[axis] % layers == 0 and aval.sharding.spec[axis] is None
+
+
 def splits(eqn: Equation, layers: int) -> Iterator[Split]:
     """Each way to run an equation in this many parts."""
     for split in _all_splits(eqn):
         pairs = zip([*eqn.invars, *eqn.outvars], [*split.operands, *split.results], strict=True)
-        if all(axis is None or v.aval.shape[axis] % layers == 0 for v, axis in pairs):
+        if all(axis is None or _can_be_cut(v.aval, axis, layers) for v, axis in pairs):
             yield split
+
+
+def split_along(eqn: Equation, axes: Mapping[Atom, int], layers: int) -> Split | None:
+    """The way that suits the operands which hold layers, if there are any."""
+    own = {i: axes[v] for i, v in enumerate(eqn.invars) if editing.is_variable(v) and v in axes}
+    fitting = (x for x in splits(eqn, layers) if all(x.operands[i] == own[i] for i in own))
+    return next(fitting, None) if own else None
 
 
 def _unsharded_along(sharding: Any, axis: int) -> Any:

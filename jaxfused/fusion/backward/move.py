@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 from jaxfused._types import Equation, Jaxpr, Operand
-from jaxfused.fusion.backward import loop, program, stacks, unrolled
+from jaxfused.fusion.backward import leftovers, loop, program, stacks, unrolled
 from jaxfused.fusion.backward.flatten import Flattener
 from jaxfused.fusion.backward.flow import Flow
 from jaxfused.fusion.finding import roles
@@ -38,7 +38,7 @@ def _refuse_accumulation(eqn: Equation) -> None:
 
 class _Mover:
     def __init__(self, route: Route) -> None:
-        self.route, self.rewrites = route, 0
+        self.route, self.has_changed = route, False
 
     def _nested(self, eqn: Equation, operands: list[Operand]) -> Sequence[Operand]:
         name, called = eqn.primitive.name, jaxprs.called(eqn)
@@ -63,15 +63,14 @@ class _Mover:
         flat = program.traced(functools.partial(flatten, jaxpr), jaxpr)
         asked = (x for x in ("pallas", "xla") if x in flatten.implementations)
         implementation = self.route.implementation or next(asked, None)
-        self.route, before = (
-            dataclasses.replace(self.route, implementation=implementation),
-            self.rewrites,
-        )
+        self.route, moved = dataclasses.replace(self.route, implementation=implementation), 0
         while found := stacks.first(flat.jaxpr):
             flat = loop.with_updates_inside(flat, Flow(flat.jaxpr, *found), self.route)
-            self.rewrites += 1
-        if self.rewrites == before and (twice := unrolled.with_second_pass(flat)):
-            self.route, self.rewrites = dataclasses.replace(self.route, passes=2), before + 1
+            self.has_changed, moved = True, moved + sum(map(roles.size, found[1]))
+        leftovers.check(flat.jaxpr, moved)
+        is_mostly_unrolled = leftovers.beside_the_largest(leftovers.gradients(flat.jaxpr)) > moved
+        if is_mostly_unrolled and (twice := unrolled.with_second_pass(flat)):
+            self.route, self.has_changed = dataclasses.replace(self.route, passes=2), True
             return twice
         return flat
 
@@ -80,4 +79,4 @@ def into_backward_pass(closed: Jaxpr, route: Route) -> tuple[Jaxpr, Route]:
     """The step and its route. Unrolled layers that wait for nothing need no change."""
     mover = _Mover(route)
     moved = mover.moved(closed)
-    return (moved, mover.route) if mover.rewrites else (closed, route)
+    return (moved, mover.route) if mover.has_changed else (closed, route)

@@ -1,5 +1,7 @@
 """`in_backward=True` gives the numbers of the step as it was written, and stacks no gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -267,9 +269,10 @@ def test_linen(axis):
     check(step, (params, clipped().init(params), x), 2)
 
 
-def test_nnx():
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.remat], ids=["plain", "remat"])
+def test_nnx(wrap):
     def step(model, optimizer, x):
-        apply = nnx.scan(lambda x, layer: jnp.tanh(layer(x)), out_axes=nnx.Carry)
+        apply = nnx.scan(wrap(lambda x, layer: jnp.tanh(layer(x))), out_axes=nnx.Carry)
         optimizer.update(model, nnx.grad(lambda model: jnp.mean(apply(x, model) ** 2))(model))
 
     def trained(step):
@@ -367,8 +370,16 @@ REFUSED = {
     "`cumsum` needs all layers": train_step(
         adam(), log=lambda g, *_: jnp.cumsum(g["layers"]["up"], 0).max()
     ),
-    "inside a `(remat2|checkpoint)`": train_step(adam(), jax.checkpoint(scanned)),
-    "indexes the stack": train_step(adam(), indexed),
+    "`(remat2|checkpoint)` makes most": train_step(adam(), jax.checkpoint(scanned)),
+    "`scan` makes most gradients": train_step(adam(), indexed),
+    "`scan` makes most": train_step(
+        adam(),
+        lambda x, w: lax.map(lambda x: scanned(x, w), x.reshape(2, -1, WIDTH)).reshape(x.shape),
+    ),
+    "`pad` makes most": train_step(
+        adam(),
+        lambda x, w: layered.unrolled(x, [{k: w[k][i] for k in w} for i in range(LAYERS)]),
+    ),
 }
 
 
@@ -383,6 +394,53 @@ def test_microbatches_of_unrolled_layers_are_refused(add, operation):
     params, step = layered.parameters(unrolled=True), over_microbatches(layered.unrolled, add)
     with pytest.raises(ValueError, match=f"`in_backward=True` cannot.*`{operation}`"):
         jax.eval_shape(in_backward(step), params, adam().init(params), TOKENS)
+
+
+def test_returned_gradients_of_unrolled_layers_are_refused():
+    params = layered.parameters(unrolled=True)
+    step = train_step(adam(), layered.unrolled, log=lambda grads, *_: grads)
+    with pytest.raises(ValueError, match="gradients or updates are returned"):
+        jax.eval_shape(in_backward(step), params, adam().init(params), TOKENS)
+
+
+def test_layers_on_different_devices_of_an_explicit_mesh_are_refused():
+    mesh = meshes.line(jax.devices("cpu")[:LAYERS], AxisType.Explicit)
+    step = train_step(adam(), lambda x, w: scanned(x, jax.reshard(w, P())))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="`scan` makes most"):
+        params = PARAMS | {"layers": jax.device_put(PARAMS["layers"], P("x"))}
+        jax.eval_shape(in_backward(step), params, adam().init(params), TOKENS)
+
+
+def in_chunks(x):
+    return lax.map(jnp.tanh, x.reshape(4, -1, WIDTH)).reshape(x.shape)
+
+
+def recurrent(x, w):
+    return lax.scan(lambda h, x: (h / 2 + x,) * 2, x[0], layered.layer(x, w))[1]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda x, w: in_chunks(jax.checkpoint(layered.layer)(x, w)), jax.checkpoint(recurrent)],
+    ids=["chunks", "recurrent"],
+)
+def test_a_scan_over_tokens_is_not_taken_for_layers(layer):
+    """As many tokens as the hidden width give activations the shape of a weight."""
+    params = layered.parameters(unrolled=True)
+    step = train_step(clipped(), lambda x, w: functools.reduce(layer, w, x))
+    args = params, clipped().init(params), jnp.tile(TOKENS, HIDDEN // len(TOKENS))
+    ref.assert_close(jax.jit(in_backward(step))(*args), jax.jit(step)(*args), 2e-5)
+
+
+def test_a_small_stack_does_not_spare_unrolled_layers_their_second_pass():
+    params = layered.parameters(unrolled=True)
+    params["layers"] = params["layers"], jnp.ones((2, WIDTH))
+    step = train_step(clipped(), lambda x, w: layered.unrolled(scanned(x, w[1], jnp.add), w[0]))
+    args = params, clipped().init(params), TOKENS
+    assert str(jax.make_jaxpr(in_backward(step))(*args)).count("dot_general") == 5 * (
+        2 * LAYERS + 1
+    )
+    ref.assert_close(jax.jit(in_backward(step))(*args), jax.jit(step)(*args), 2e-5)
 
 
 def test_an_effect_in_the_backward_pass_runs_once_or_is_refused(capsys):

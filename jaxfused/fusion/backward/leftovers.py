@@ -1,0 +1,73 @@
+"""Refuses a step that would hold most of its gradients at once, even with its scans rewritten."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from jaxfused._types import Atom, Equation, Jaxpr
+from jaxfused.fusion.backward import program
+from jaxfused.fusion.finding.roles import size
+from jaxfused.fusion.primitive import layer_routes
+from jaxfused.internals import editing, jaxprs
+
+# The gradient of a stack that was indexed, or cut, comes from one of these.
+_ASSEMBLING = ("pad", "concatenate", "stack", "dynamic_update_slice", "scatter-add")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+
+
+def _updates_layers(eqn: Equation) -> bool:
+    return eqn.primitive.name == "scan" and any(layer_routes(*jaxprs.called(eqn)))
+
+
+def gradients(jaxpr: Jaxpr) -> list[Atom]:
+    """The large ones that leave the backward pass whole."""
+    outside = (v for eqn in jaxpr.eqns if not program.is_model(eqn) for v in eqn.invars)
+    leaving = set(editing.variables([*outside, *jaxpr.outvars]))
+    backward = (x for x in jaxpr.eqns if program.is_backward(x) and not _updates_layers(x))
+    return [v for eqn in backward for v in eqn.outvars if v in leaving and program.is_large(v)]
+
+
+def beside_the_largest(arrays: Sequence[Atom]) -> int:
+    """Their size without the largest matrix, such as an embedding, which no rewrite could split."""
+    largest = max((size(v) for v in arrays if v.aval.ndim < 3), default=0)
+    return sum(map(size, arrays)) - largest
+
+
+def _is_a_stack_like(result: Atom, others: Iterable[Atom]) -> bool:
+    shape = sorted(result.aval.shape)
+    return len(shape) > 2 and any(sorted(v.aval.shape) == shape for v in others)
+
+
+def _made_at_once(jaxpr: Jaxpr) -> dict[Atom, str]:
+    """What loops return and what is assembled from layers, each with the name of that operation."""
+    found: dict[Atom, str] = {}
+    for eqn in filter(program.is_backward, jaxpr.eqns):
+        name, bodies = eqn.primitive.name, jaxprs.bodies(eqn)
+        given = [v for v in editing.variables(eqn.invars) if v in found]
+        loops = (x for body in bodies for x in jaxprs.equations(body) if x.primitive.name == "scan")
+        from_loops = [v for loop in loops for v in loop.outvars]
+        for v in eqn.outvars:
+            is_assembled = name in _ASSEMBLING and v.aval.ndim > 2
+            if name == "scan" or is_assembled or _is_a_stack_like(v, from_loops):
+                found[v] = name
+            elif bodies or name in _PRODUCTS:  # These also make a weight's gradient from others.
+                found.update((v, found[x]) for x in given if _is_a_stack_like(v, [x]))
+            else:
+                found.update((v, found[x]) for x in given if size(x) <= size(v))
+    return found
+
+
+def check(jaxpr: Jaxpr, moved: int) -> None:
+    """`moved` is the size of the gradients that are updated in loops."""
+    whole, makers = gradients(jaxpr), _made_at_once(jaxpr)
+    half = (moved + sum(map(size, whole))) / 2
+    if beside_the_largest(kept := [v for v in whole if v in makers]) > half:
+        raise program.refusal(
+            f"`{makers[max(kept, key=size)]}` makes most gradients at once. Scan over the stacked "
+            "weights as they are, and put no loop, `remat` or `shard_map` around that in the loss."
+        )
+    results, arguments = (
+        collections.Counter(v.aval.shape for v in atoms if program.is_large(v))
+        for atoms in (jaxpr.outvars, jaxpr.invars)
+    )
+    if beside_the_largest([v for v in whole if v.aval.shape in results - arguments]) > half:
+        raise program.refusal("gradients or updates are returned. Return their norms.")

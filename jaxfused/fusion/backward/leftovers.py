@@ -69,5 +69,7 @@ def check(jaxpr: Jaxpr, moved: int) -> None:
         collections.Counter(v.aval.shape for v in atoms if program.is_large(v))
         for atoms in (jaxpr.outvars, jaxpr.invars)
     )
-    if beside_the_largest([v for v in whole if v.aval.shape in results - arguments]) > half:
+    like_gradients = (results - arguments) & collections.Counter(v.aval.shape for v in whole)
+    by_shape = {v.aval.shape: v for v in whole}
+    if beside_the_largest([by_shape[shape] for shape in like_gradients.elements()]) > half:
         raise program.refusal("gradients or updates are returned. Return their norms.")

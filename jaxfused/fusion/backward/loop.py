@@ -125,9 +125,8 @@ class _Pass:
                 self._body, start, numbers, reverse=params["reverse"], unroll=params["unroll"]
             )
         if self._is_first:
-            values.update(
-                zip([*self._results.carry, *self._others], [*carry, *others], strict=True)
-            )
+            values.update(zip(self._results.carry, carry, strict=True))
+            values.update(zip(self._others, others, strict=True))
         for (v, axis), x in zip(self._collected, parts, strict=True):
             if axis is None:
                 values[v] = layers.FOLDS[flow.folds[v].primitive.name](x, 0).astype(x.dtype)
@@ -138,11 +137,8 @@ class _Pass:
 
 def _reads_of_old_stacks(flow: Flow, eqns: Sequence[Equation], jaxpr: Jaxpr) -> list[Atom]:
     """Such as a logged norm of the parameters. XLA copies them if that might come later."""
-    large, outputs, ends = (
-        set(flow.stored.values()),
-        set(editing.variables(jaxpr.outvars)),
-        list[Atom](),
-    )
+    large, outputs = set(flow.stored.values()), set(editing.variables(jaxpr.outvars))
+    ends: list[Atom] = []
     for eqn in eqns:
         if not program.is_model(eqn) and not large.isdisjoint(editing.variables(eqn.invars)):
             large.update(v for v in eqn.outvars if program.is_large(v))
@@ -159,9 +155,10 @@ def with_updates_inside(closed: Jaxpr, flow: Flow, route: Route) -> Jaxpr:
         values, done = program.Values.of(closed, args), list[Equation]()
         for number in range(flow.passes + 1):
             for eqn in flow.whole:
-                if flow.waits(eqn) == number and all(
-                    v in values for v in editing.variables(eqn.invars)
-                ):
+                # An array that the loop makes by layer is made whole too, if that is possible.
+                is_optional = not flow.axis.keys().isdisjoint(eqn.outvars)
+                is_possible = values.keys() >= set(editing.variables(eqn.invars))
+                if flow.waits(eqn) == number and (is_possible or not is_optional):
                     values.run(eqn)
                     done.append(eqn)
             if number < flow.passes:

@@ -19,17 +19,13 @@ from jaxfused.internals import editing, jaxprs
 def _refuse_accumulation(eqn: Equation) -> None:
     """Unlike a loop over microbatches, one of whole steps carries what its model reads."""
     (body,) = jaxprs.bodies(eqn)
-    is_scan = eqn.primitive.name == "scan"
-    carry = (
-        program.scan_operands(eqn, body.invars).carry
-        if is_scan
-        else body.invars[-len(body.outvars) :]
-    )
+    carry = body.invars[-len(body.outvars) :]
+    if eqn.primitive.name == "scan":
+        carry = program.scan_operands(eqn, body.invars).carry
     model = (x for x in body.eqns if roles.Content.DERIVATIVE in roles.content(x))
     read = program.ancestors(body.eqns, (v for x in model for v in x.invars))
-    if any(map(program.is_large, eqn.outvars)) and not any(
-        program.is_large(v) and v in read for v in carry
-    ):
+    carries_parameters = any(program.is_large(v) and v in read for v in carry)
+    if any(map(program.is_large, eqn.outvars)) and not carries_parameters:
         raise program.refusal(
             f"a `{eqn.primitive.name}` takes gradients and updates no parameter, as in a sum over "
             "microbatches."
@@ -54,9 +50,9 @@ class _Mover:
             )(*operands)
         if name in ("scan", "while"):
             _refuse_accumulation(eqn)
-        return jaxprs.bind(
-            editing.calling(eqn, list(map(self.moved, called))) if called else eqn, operands
-        )
+        if called:
+            eqn = editing.calling(eqn, list(map(self.moved, called)))
+        return jaxprs.bind(eqn, operands)
 
     def moved(self, jaxpr: Jaxpr) -> Jaxpr:
         flatten = Flattener(self._nested)

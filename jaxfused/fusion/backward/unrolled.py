@@ -77,21 +77,17 @@ def with_second_pass(closed: Jaxpr) -> Jaxpr | None:
 
         def repeat(eqn: Equation, gate: Operand) -> None:
             operands = operands_of(eqn)
+            starts_the_pass = again.keys().isdisjoint(editing.variables(eqn.invars))
             with editing.named_as(eqn):
-                # The barrier at the pass's start keeps XLA from merging it with the first.
-                if again.keys().isdisjoint(editing.variables(eqn.invars)) and not roles.is_zeros(
-                    eqn
-                ):
+                if starts_the_pass and not roles.is_zeros(eqn):  # Or XLA merges the passes.
                     operands, _ = program.barrier((operands, gate))
                 again.update(zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True))
 
         for eqn in jaxpr.eqns:
             if held := gradients.held_for(eqn):
-                gate = next(
-                    gradients.gate[v] for v in editing.variables(eqn.invars) if v in gradients.gate
-                )
+                waiting = next(v for v in editing.variables(eqn.invars) if v in gradients.gate)
                 for earlier in _to_repeat(repeatable, held, again):
-                    repeat(earlier, values[gate])
+                    repeat(earlier, values[gradients.gate[waiting]])
                 values.run(eqn, lambda eqn, _: jaxprs.bind(eqn, operands_of(eqn)))
             else:
                 values.run(eqn)

@@ -403,6 +403,17 @@ def test_returned_gradients_of_unrolled_layers_are_refused():
         jax.eval_shape(in_backward(step), params, adam().init(params), TOKENS)
 
 
+def test_one_returned_array_with_the_shape_of_all_weights_is_no_reason_to_refuse():
+    params = list(ref.draw([(HIDDEN, HIDDEN)] * 4, scale=0.1).values())
+
+    def step(params, x):
+        grads = jax.grad(lambda params: functools.reduce(jnp.dot, params, x).sum())(params)
+        return optax.apply_updates(params, grads), x + 1, x + 2
+
+    args = params, params[0]
+    ref.assert_close(jax.jit(in_backward(step))(*args), jax.jit(step)(*args), 1e-5)
+
+
 def test_layers_on_different_devices_of_an_explicit_mesh_are_refused():
     mesh = meshes.line(jax.devices("cpu")[:LAYERS], AxisType.Explicit)
     step = train_step(adam(), lambda x, w: scanned(x, jax.reshard(w, P())))

@@ -37,17 +37,21 @@ def _is_a_stack_like(result: Atom, others: Iterable[Atom]) -> bool:
     return len(shape) > 2 and any(sorted(v.aval.shape) == shape for v in others)
 
 
+def _is_a_loop(eqn: Equation) -> bool:
+    return eqn.primitive.name == "scan" and eqn.params["length"] > 1
+
+
 def _made_at_once(jaxpr: Jaxpr) -> dict[Atom, str]:
     """What loops return and what is assembled from layers, each with the name of that operation."""
     found: dict[Atom, str] = {}
     for eqn in filter(program.is_backward, jaxpr.eqns):
         name, bodies = eqn.primitive.name, jaxprs.bodies(eqn)
         given = [v for v in editing.variables(eqn.invars) if v in found]
-        loops = (x for body in bodies for x in jaxprs.equations(body) if x.primitive.name == "scan")
+        loops = (x for body in bodies for x in jaxprs.equations(body) if _is_a_loop(x))
         from_loops = [v for loop in loops for v in loop.outvars]
         for v in eqn.outvars:
             is_assembled = name in _ASSEMBLING and v.aval.ndim > 2
-            if name == "scan" or is_assembled or _is_a_stack_like(v, from_loops):
+            if _is_a_loop(eqn) or is_assembled or _is_a_stack_like(v, from_loops):
                 found[v] = name
             elif bodies or name in _PRODUCTS:  # These also make a weight's gradient from others.
                 found.update((v, found[x]) for x in given if _is_a_stack_like(v, [x]))

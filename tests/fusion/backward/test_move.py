@@ -180,6 +180,11 @@ def test_two_stacks(make, passes):
     check(step, (params, tx.init(params), TOKENS), passes)
 
 
+def test_a_stack_of_one_layer():
+    params = PARAMS | {"layers": jax.tree.map(lambda x: x[:1], PARAMS["layers"])}
+    check(train_step(adam()), (params, adam().init(params), TOKENS), 1)
+
+
 def test_logged_norms_cost_no_pass():
     def log(*trees):
         by_layer = [jnp.sqrt(jnp.sum(x["layers"]["up"] ** 2, (1, 2))) for x in trees]

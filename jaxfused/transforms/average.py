@@ -53,10 +53,6 @@ def average_weights(
         decay: The share of the old average that each step keeps, from 0 to 1.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    References:
-        Polyak and Juditsky, 1992, "Acceleration of Stochastic Approximation by Averaging".
-            https://doi.org/10.1137/0330046
-
     >>> tx, params = jaxfused.average_weights(jaxfused.sgd(0.5), 0.75), jnp.ones(1, "bfloat16")
     >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
     >>> print(params, optax.tree.get(state, "average"))

@@ -128,7 +128,8 @@ def test_the_rounding_noise_is_the_same(backend, name, axis):
         tx, lambda x, w: scanned(x, jax.tree.map(lambda w: jnp.moveaxis(w, axis, 0), w))
     )
     args, how = (params, tx.init(params), TOKENS), "xla" if backend.name.endswith("xla") else None
-    assert layered.backward_scans(in_backward(step), *args) <= [LAYER]
+    (largest,) = layered.backward_scans(in_backward(step), *args)
+    assert largest <= LAYER
     got = backend.run(in_backward(step, implementation=how), *args)
     assert_nearly_all_equal(got[:2], jax.jit(step)(*args)[:2])
 

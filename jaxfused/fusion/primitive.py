@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -45,10 +45,10 @@ def agree(closed: Jaxpr, route: Route) -> tuple[Jaxpr, Route]:
     return closed, route
 
 
-def layer_routes(jaxpr: Jaxpr) -> Iterator[Route]:
-    """Of the fused functions, at any depth, that work on one layer in a backward `scan`."""
+def updates_layers(jaxpr: Jaxpr) -> bool:
+    """Whether a fused function, at any depth, works on one layer in a backward `scan`."""
     routes = (eqn.params["route"] for eqn in jaxprs.equations(jaxpr) if eqn.primitive is fused_p)
-    return (route for route in routes if route.layers > 1)
+    return any(route.layers > 1 for route in routes)
 
 
 def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:

@@ -13,7 +13,7 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxfused._types import MlirValue, Operand
+from jaxfused._types import Equation, MlirValue, Operand
 from jaxfused._warnings import warn
 from jaxfused.fusion.route import Route
 from jaxfused.internals import lowering
@@ -169,6 +169,11 @@ def read(module: Any) -> Report:
 
 
 missed_p = core.Primitive("jaxfused_missed")
+
+
+def marks_an_effect(eqn: Equation) -> bool:
+    """In a whole step the mark is dropped, since there an effect costs no kernel."""
+    return eqn.primitive is missed_p and eqn.params["cause"] == EFFECTS
 
 
 def miss_message(cause: str) -> str:

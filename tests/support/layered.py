@@ -8,6 +8,7 @@ from jax import lax
 
 import jaxfused
 from jaxfused.fusion.backward import program
+from jaxfused.fusion.finding import roles
 from jaxfused.internals import jaxprs
 from tests.support import references as ref
 
@@ -83,5 +84,5 @@ def backward_scans(step, *args):
     return [
         max((v.aval.size for v in program.scan_results(x, x.outvars).stacks), default=0)
         for x in scans
-        if program.is_backward(x)
+        if roles.is_backward(x)
     ]

@@ -55,7 +55,7 @@ class Flattener:
             values.run(eqn, self._rule(eqn))
             if eqn.primitive.name == "scan":
                 values.update((new, *values.read([old])) for new, old in _handed_on(eqn))
-            if "transpose" in editing.transforms(eqn, in_context=True):
+            if roles.is_backward(eqn, in_context=True):
                 self._gradient_sizes.update(map(size, filter(program.is_large, eqn.outvars)))
         return values.read(inner.outvars)
 
@@ -63,12 +63,12 @@ class Flattener:
         name = eqn.primitive.name
         if name == "jit" and _intrinsics.name_of(eqn) == name and not editing.places_arrays(eqn):
             return self._call
-        if {"jvp", "transpose"}.intersection(editing.transforms(eqn, in_context=True)):
+        if roles.is_model(eqn, in_context=True):
             return jaxprs.bind
         if name in jaxprs.CALLS and name not in ("jit", "custom_vmap_call"):
             return self._call
-        if eqn.primitive is report.missed_p and eqn.params["cause"] == report.EFFECTS:
-            return lambda _, operands: operands  # Here an effect costs no kernel.
+        if report.marks_an_effect(eqn):
+            return lambda _, operands: operands
         if Content.BACKWARD_PASS in (held := roles.content(eqn)):
             return self._nested
         reads_a_leaf = not self._gradient_sizes.isdisjoint(map(size, eqn.invars))

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion.backward import layers, program
 from jaxfused.fusion.backward.layers import Split
+from jaxfused.fusion.finding import roles
 from jaxfused.fusion.finding.roles import size
 from jaxfused.fusion.planning.conditionals import TABLE_SIZE
 from jaxfused.internals import editing, jaxprs
@@ -38,13 +39,12 @@ class Flow:
         self.scan, self.layers = scan, scan.params["length"]
         self.axis: dict[Atom, int] = dict.fromkeys(gradients, 0)  # Of all that is made by layer.
         self.collected: dict[Part, float] = {}  # Small results and shares of sums, with their pass.
-        self.folds: dict[Atom, Equation] = {}
         self.whole: list[Equation] = []  # In the jaxpr's order. Some may be dead.
         self.ready: dict[Atom, float] = collections.defaultdict(int)  # After how many passes.
         self.used = {v for eqn in jaxpr.eqns for v in editing.variables(eqn.invars)}
         self._jaxpr, self._outputs = jaxpr, set(editing.variables(jaxpr.outvars))
         self._small = max(TABLE_SIZE, max(map(size, gradients)) // self.layers)
-        self._maker = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
+        self.maker = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
         self._splits: dict[int, Split] = {}
         self._turn: dict[Atom, float] = dict.fromkeys(gradients, 0)  # The first pass that has it.
         self._waits: dict[int, float] = {}
@@ -101,7 +101,7 @@ class Flow:
         self._splits[id(eqn)] = split
         for v, axis in zip(eqn.outvars, split.results, strict=True):
             if split.is_fold:
-                self.folds[v], self.collected[v, None], self.ready[v] = eqn, turn, turn + 1
+                self.collected[v, None], self.ready[v] = turn, turn + 1
             elif axis is not None:
                 self.axis[v], self._turn[v] = axis, turn
                 late = _AT_THE_END if v in self._outputs else waits
@@ -120,14 +120,14 @@ class Flow:
             if self.is_small(v := todo.pop()):
                 self.collected[v, self.axis[v]] = self._turn[v]
             elif v not in self._outputs:
-                fresh = [x for x in editing.variables(self._maker[v].invars) if x not in seen]
+                fresh = [x for x in editing.variables(self.maker[v].invars) if x not in seen]
                 seen.update(fresh)
                 todo += (x for x in fresh if x in self.axis)
 
     def _keep_result(self, result: Atom) -> None:
         if not self.is_small(result):
             raise program.refusal(
-                f"`{self._maker[result].primitive.name}` makes a stack of shape "
+                f"`{self.maker[result].primitive.name}` makes a stack of shape "
                 f"{result.aval.shape} that is returned, and replaces no {result.aval.dtype} "
                 "argument. Return norms of gradients and updates, not the arrays. Update the "
                 "parameters in the function that takes the gradients, and keep the state's dtypes."
@@ -136,7 +136,7 @@ class Flow:
 
     def _way_back(self, value: Atom, axis: int | None) -> Split | None:
         """How a part is made in the loop, if it is. The old state's decay is made there too."""
-        if (eqn := self._maker.get(value)) is None or axis is None:
+        if (eqn := self.maker.get(value)) is None or axis is None:
             return None
         if value in self.axis:
             return self._splits.get(id(eqn))
@@ -159,14 +159,14 @@ class Flow:
 
         for value, axis in parts:
             if axis is None:
-                add(self.folds[value], self._splits[id(self.folds[value])])
+                add(self.maker[value], self._splits[id(self.maker[value])])
             else:
                 todo.append((value, axis))
         while todo:
             if (part := todo.pop()) not in seen:
                 seen.add(part)
                 if split := self._way_back(*part):
-                    add(self._maker[part[0]], split)
+                    add(self.maker[part[0]], split)
                 else:
                     leaves.append(part)
         numbers = {id(eqn): i for i, eqn in enumerate(self._jaxpr.eqns)}
@@ -178,10 +178,10 @@ class Flow:
 
     def _check_operands(self, operands: Iterable[Part]) -> None:
         for value, axis in operands:
-            if axis is not None and value in self._maker and not self.is_small(value):
+            if axis is not None and value in self.maker and not self.is_small(value):
                 raise program.refusal(
                     f"the update reads a stack of shape {value.aval.shape} that "
-                    f"`{self._maker[value].primitive.name}` makes for all layers at once. That may "
+                    f"`{self.maker[value].primitive.name}` makes for all layers at once. That may "
                     "be noise, or the gradient of another microbatch."
                 )
 
@@ -190,7 +190,7 @@ class Flow:
         read = {v for v, _ in self.recipe([(v, self.axis[v]) for v in results]).operands}
         renewed = set(self._jaxpr.invars) & read  # And then all that is made from those.
         for eqn in self._jaxpr.eqns:
-            for v in eqn.outvars if not program.is_model(eqn) else ():
+            for v in eqn.outvars if not roles.is_model(eqn) else ():
                 if any(x in renewed and size(x) == size(v) for x in editing.variables(eqn.invars)):
                     renewed.add(v)
         by_type = collections.defaultdict(list)

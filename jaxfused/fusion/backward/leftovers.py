@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from jaxfused._types import Atom, Equation, Jaxpr
-from jaxfused.fusion.backward import program
+from jaxfused.fusion.backward import program, stacks
+from jaxfused.fusion.finding import roles
 from jaxfused.fusion.finding.roles import size
-from jaxfused.fusion.primitive import layer_routes
 from jaxfused.internals import editing, jaxprs
 
 # The gradient of a stack that was indexed, or cut, comes from one of these.
@@ -14,15 +14,11 @@ _ASSEMBLING = ("pad", "concatenate", "stack", "dynamic_update_slice", "scatter-a
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
-def _updates_layers(eqn: Equation) -> bool:
-    return eqn.primitive.name == "scan" and any(layer_routes(*jaxprs.called(eqn)))
-
-
 def gradients(jaxpr: Jaxpr) -> list[Atom]:
     """The large ones that leave the backward pass whole."""
-    outside = (v for eqn in jaxpr.eqns if not program.is_model(eqn) for v in eqn.invars)
+    outside = (v for eqn in jaxpr.eqns if not roles.is_model(eqn) for v in eqn.invars)
     leaving = set(editing.variables([*outside, *jaxpr.outvars]))
-    backward = (x for x in jaxpr.eqns if program.is_backward(x) and not _updates_layers(x))
+    backward = (x for x in jaxpr.eqns if roles.is_backward(x) and not stacks.is_rewritten(x))
     return [v for eqn in backward for v in eqn.outvars if v in leaving and program.is_large(v)]
 
 
@@ -44,7 +40,7 @@ def _is_a_loop(eqn: Equation) -> bool:
 def _made_at_once(jaxpr: Jaxpr) -> dict[Atom, str]:
     """What loops return and what is assembled from layers, each with the name of that operation."""
     found: dict[Atom, str] = {}
-    for eqn in filter(program.is_backward, jaxpr.eqns):
+    for eqn in filter(roles.is_backward, jaxpr.eqns):
         name, bodies = eqn.primitive.name, jaxprs.bodies(eqn)
         given = [v for v in editing.variables(eqn.invars) if v in found]
         loops = (x for body in bodies for x in jaxprs.equations(body) if _is_a_loop(x))
@@ -60,9 +56,9 @@ def _made_at_once(jaxpr: Jaxpr) -> dict[Atom, str]:
     return found
 
 
-def check(jaxpr: Jaxpr, moved: int) -> None:
-    """`moved` is the size of the gradients that are updated in loops."""
-    whole, makers = gradients(jaxpr), _made_at_once(jaxpr)
+def check(jaxpr: Jaxpr, whole: Sequence[Atom], moved: int) -> None:
+    """`whole` has the jaxpr's `gradients`, and `moved` is the size of those updated in loops."""
+    makers = _made_at_once(jaxpr)
     half = (moved + sum(map(size, whole))) / 2
     if beside_the_largest(kept := [v for v in whole if v in makers]) > half:
         raise program.refusal(

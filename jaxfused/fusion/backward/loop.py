@@ -12,7 +12,7 @@ from jaxfused._types import Atom, Equation, Jaxpr, Operand, PyTree
 from jaxfused.fusion import primitive
 from jaxfused.fusion.backward import layers, program
 from jaxfused.fusion.backward.flow import Flow, Part, Step
-from jaxfused.fusion.finding import casts
+from jaxfused.fusion.finding import casts, roles
 from jaxfused.fusion.route import Route
 from jaxfused.internals import editing, jaxprs
 
@@ -35,7 +35,7 @@ def _model_and_optimizer(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]
     """What the backward pass does to a stack stays on XLA, but for the cast that ends it."""
     model, optimizer, read = list[Step](), list[Step](), set[Atom]()
     for eqn, split in reversed(steps):
-        is_model = program.is_model(eqn) and not casts.widens(eqn) and not split.is_fold
+        is_model = roles.is_model(eqn) and not casts.widens(eqn) and not split.is_fold
         if is_model or not read.isdisjoint(eqn.outvars):
             read.update(editing.variables(eqn.invars))
             model.append((eqn, split))
@@ -129,7 +129,7 @@ class _Pass:
             values.update(zip(self._others, others, strict=True))
         for (v, axis), x in zip(self._collected, parts, strict=True):
             if axis is None:
-                values[v] = layers.FOLDS[flow.folds[v].primitive.name](x, 0).astype(x.dtype)
+                values[v] = layers.FOLDS[flow.maker[v].primitive.name](x, 0).astype(x.dtype)
             else:
                 values[v] = _joined(x, v, axis)
         values.update(zip((v for v, _ in self._new), new, strict=True))
@@ -140,7 +140,7 @@ def _reads_of_old_stacks(flow: Flow, eqns: Sequence[Equation], jaxpr: Jaxpr) -> 
     large, outputs = set(flow.stored.values()), set(editing.variables(jaxpr.outvars))
     ends: list[Atom] = []
     for eqn in eqns:
-        if not program.is_model(eqn) and not large.isdisjoint(editing.variables(eqn.invars)):
+        if not roles.is_model(eqn) and not large.isdisjoint(editing.variables(eqn.invars)):
             large.update(v for v in eqn.outvars if program.is_large(v))
             ends += (v for v in eqn.outvars if v in outputs or not program.is_large(v))
     return ends

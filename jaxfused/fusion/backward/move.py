@@ -63,8 +63,9 @@ class _Mover:
         while found := stacks.first(flat.jaxpr):
             flat = loop.with_updates_inside(flat, Flow(flat.jaxpr, *found), self.route)
             self.has_changed, moved = True, moved + sum(map(roles.size, found[1]))
-        leftovers.check(flat.jaxpr, moved)
-        is_mostly_unrolled = leftovers.beside_the_largest(leftovers.gradients(flat.jaxpr)) > moved
+        whole = leftovers.gradients(flat.jaxpr)
+        leftovers.check(flat.jaxpr, whole, moved)
+        is_mostly_unrolled = leftovers.beside_the_largest(whole) > moved
         if is_mostly_unrolled and (twice := unrolled.with_second_pass(flat)):
             self.route, self.has_changed = dataclasses.replace(self.route, passes=2), True
             return twice

@@ -24,14 +24,6 @@ def refusal(cause: str) -> ValueError:
     return ValueError(f"`in_backward=True` cannot free each layer's gradient, because {cause}")
 
 
-def is_backward(eqn: Equation) -> bool:
-    return "transpose" in editing.transforms(eqn)
-
-
-def is_model(eqn: Equation) -> bool:
-    return not {"jvp", "transpose"}.isdisjoint(editing.transforms(eqn))
-
-
 def is_large(atom: Atom) -> bool:
     return size(atom) > TABLE_SIZE
 

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence, Set
 
 from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion.backward import layers, program
-from jaxfused.fusion.primitive import layer_routes
+from jaxfused.fusion.finding import roles
+from jaxfused.fusion.primitive import updates_layers
 from jaxfused.internals import editing, jaxprs
 
 
@@ -21,7 +22,7 @@ def _leaves_by_layer(
     while todo:
         leaves |= (value := todo.pop()) in outputs
         for eqn in users[value]:
-            if not program.is_model(eqn):
+            if not roles.is_model(eqn):
                 leaves = True
             elif (split := layers.split_along(eqn, axes, count)) is None or split.is_fold:
                 return False
@@ -33,6 +34,10 @@ def _leaves_by_layer(
     return leaves
 
 
+def is_rewritten(eqn: Equation) -> bool:
+    return eqn.primitive.name == "scan" and updates_layers(*jaxprs.called(eqn))
+
+
 def first(jaxpr: Jaxpr) -> tuple[Equation, list[Atom]] | None:
     """The first such `scan` that updates nothing yet, and those of its results."""
     users, outputs = collections.defaultdict(list), set(editing.variables(jaxpr.outvars))
@@ -40,11 +45,9 @@ def first(jaxpr: Jaxpr) -> tuple[Equation, list[Atom]] | None:
         for v in editing.variables(eqn.invars):
             users[v].append(eqn)
     for eqn in jaxpr.eqns:
-        is_backward_scan = eqn.primitive.name == "scan" and program.is_backward(eqn)
-        if is_backward_scan and not any(layer_routes(*jaxprs.called(eqn))):
+        if eqn.primitive.name == "scan" and roles.is_backward(eqn) and not is_rewritten(eqn):
             count, made = eqn.params["length"], program.scan_results(eqn, eqn.outvars).stacks
-            if count > 1 and (
-                own := [v for v in made if _leaves_by_layer(v, count, users, outputs)]
-            ):
+            own = [v for v in made if count > 1 and _leaves_by_layer(v, count, users, outputs)]
+            if own:
                 return eqn, own
     return None

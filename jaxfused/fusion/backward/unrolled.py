@@ -19,9 +19,9 @@ class _Gradients:
         self.leaf: dict[Atom, Atom] = {}  # The one gradient that a value is made from.
         self.gate: dict[Atom, Atom] = {}  # Or a small value from several, for which it waits.
         for eqn in jaxpr.eqns:
-            if program.is_backward(eqn):
+            if roles.is_backward(eqn):
                 self.leaf.update((v, v) for v in eqn.outvars)
-            elif not program.is_model(eqn):
+            elif not roles.is_model(eqn):
                 self._read(eqn)
 
     def _read(self, eqn: Equation) -> None:
@@ -43,7 +43,7 @@ class _Gradients:
     def held_for(self, eqn: Equation) -> list[Atom]:
         """The large operands that would have to be kept until a sum is known."""
         operands = editing.variables(eqn.invars)
-        waits = not program.is_model(eqn) and any(v in self.gate for v in operands)
+        waits = not roles.is_model(eqn) and any(v in self.gate for v in operands)
         return [v for v in operands if waits and v in self.leaf and program.is_large(v)]
 
 
@@ -57,7 +57,7 @@ def _to_repeat(
                 raise program.refusal(program.EFFECT_TWICE)
             found.append(eqn)
             own = (v for v in editing.variables(eqn.invars) if v not in again)
-            needed.update(v for v in own if program.is_backward(eqn) or program.is_large(v))
+            needed.update(v for v in own if roles.is_backward(eqn) or program.is_large(v))
     return found[::-1]
 
 

@@ -57,6 +57,14 @@ def size(atom: Atom) -> int:
     return found if isinstance(found, int) else 0
 
 
+def is_backward(eqn: Equation, *, in_context: bool = False) -> bool:
+    return "transpose" in editing.transforms(eqn, in_context=in_context)
+
+
+def is_model(eqn: Equation, *, in_context: bool = False) -> bool:
+    return not {"jvp", "transpose"}.isdisjoint(editing.transforms(eqn, in_context=in_context))
+
+
 def is_zeros(eqn: Equation) -> bool:
     is_constant = eqn.primitive.name == "broadcast_in_dim" and not editing.variables(eqn.invars)
     return is_constant and not np.any(eqn.invars[0].val)
@@ -116,7 +124,7 @@ class Role(enum.Enum):
 
 def role(eqn: Equation, held: Content) -> Role:
     name = eqn.primitive.name
-    if not {"jvp", "transpose"}.isdisjoint(editing.transforms(eqn)):
+    if is_model(eqn):
         return Role.MODEL
     if not held and (_is_kernel_work(eqn) or name in jaxprs.CALLS):
         return Role.ONE_PASS
@@ -136,8 +144,7 @@ def traits_of_results(eqn: Equation, own: Role, operands: Sequence[Trait]) -> li
     passes a broadcast, nor a product with something that is no gradient.
     """
     if own is Role.MODEL:
-        is_backward = "transpose" in editing.transforms(eqn)
-        return [Trait.GRADIENT if is_backward else NO_TRAIT] * len(eqn.outvars)
+        return [Trait.GRADIENT if is_backward(eqn) else NO_TRAIT] * len(eqn.outvars)
     sizes = list(map(size, eqn.invars))
     if own is Role.PRODUCT:
         is_gradient = all(

@@ -91,8 +91,8 @@ class _Reader:
 
     def _read(self, step: Step) -> None:
         eqn = step.eqn
-        if eqn.primitive is report.missed_p and eqn.params["cause"] == report.EFFECTS:
-            self._replace(eqn.outvars[0], eqn.invars[0])  # Here an effect costs no kernel.
+        if report.marks_an_effect(eqn):
+            self._replace(eqn.outvars[0], eqn.invars[0])
             return
         operands = [self._traits[v] if editing.is_variable(v) else NO_TRAIT for v in eqn.invars]
         if step.role is Role.NESTED or (step.role is Role.ONE_PASS and step.content):
@@ -171,7 +171,7 @@ def as_function(closed: Jaxpr, route: Route) -> Callable[..., list[Any]]:
     if not held & roles.FIXED and (route.is_forced or Content.PRODUCT not in held):
         return primitive.as_function(closed, route)
     run = core.jaxpr_as_fun(closed)
-    if any(primitive.layer_routes(closed)):
+    if primitive.updates_layers(closed):
         return run
     return lambda *args: report.mark_missed(run(*args), route, report.NO_OPTIMIZER)
 
@@ -192,6 +192,6 @@ def count_parameters(closed: Jaxpr) -> int:
     optimizers = [(closed, 1)]
     if roles.held_by(closed.jaxpr) & _MORE_THAN_AN_OPTIMIZER:
         fused = _with_optimizers_fused(closed, Route(None))
-        has_layers = any(primitive.layer_routes(closed))
-        optimizers = list(_fused_functions((fused or closed).jaxpr)) if fused or has_layers else []
+        has_optimizer = fused or primitive.updates_layers(closed)
+        optimizers = list(_fused_functions((fused or closed).jaxpr)) if has_optimizer else []
     return sum(census.count(primitive.impose(x, None)) * layers for x, layers in optimizers)

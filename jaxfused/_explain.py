@@ -62,6 +62,7 @@ class Explanation:
         symmetric_products: How many matrix products take their own kernel on this machine's GPU.
         on_kernels: How many parameters the kernels write.
         updated: How many parameters the step updates in all. Frozen ones do not count.
+        bytes_copied: What XLA moves to bring layers from their stacks to the launches, and back.
     """
 
     launches: tuple[report.LaunchFacts, ...]
@@ -72,11 +73,13 @@ class Explanation:
     symmetric_products: int = 0
     on_kernels: int = 0
     updated: int = 0
+    bytes_copied: int = 0
 
     @property
     def bytes_per_parameter(self) -> float:
-        """What the launches read and write, over `parameters`."""
-        return sum(launch.bytes_moved for launch in self.launches) / max(self.parameters, 1)
+        """What the launches and their copies read and write, over `parameters`."""
+        moved = sum(launch.bytes_moved for launch in self.launches) + self.bytes_copied
+        return moved / max(self.parameters, 1)
 
     def _title(self) -> str:
         count = len(self.launches)
@@ -103,6 +106,8 @@ class Explanation:
         for name, paths in self.groups.items():
             listed = ", ".join(f"params{path}" for path in paths) or "no leaf"
             notes.append(f"{'SOAP' if name == 'soap' else name.capitalize()} takes {listed}.")
+        if self.bytes_copied:
+            notes.append(f"Copies of layers move {self.bytes_copied / 1e6:,.2f} MB more.")
         if self.symmetric_products:
             notes.append(f"A kernel does {self.symmetric_products} matrix products.")
         if self.launches and not self.runs_here:
@@ -247,4 +252,5 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         symmetric_products=found.symmetric_products,
         on_kernels=min(found.updated, updated),
         updated=updated,
+        bytes_copied=found.bytes_copied,
     )

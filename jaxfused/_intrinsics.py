@@ -16,7 +16,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfused._types import Equation, Leaf
 
-_NAMES = {f"jaxfused_{x}": x for x in ("group_max", "repeat", "position", "once")}
+_NAMES = {
+    f"jaxfused_{x}": x for x in ("group_max", "repeat", "position", "once", "layer", "with_layer")
+}
 
 
 def named(name: str, fn: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
@@ -102,6 +104,25 @@ def position(like: jax.Array) -> jax.Array:
     Under `vmap` that is the array of all members, so each has other positions.
     """
     return _position_in(lax.stop_gradient(like))
+
+
+def _layer(stack: jax.Array, number: jax.Array, axis: int, layers: int) -> jax.Array:
+    length = stack.shape[axis] // layers
+    return lax.dynamic_slice_in_dim(
+        stack, number * length, length, axis, allow_negative_indices=False
+    )
+
+
+def _with_layer(stack: jax.Array, number: jax.Array, new: jax.Array, axis: int) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(
+        stack, new, number * new.shape[axis], axis, allow_negative_indices=False
+    )
+
+
+# One of the equal blocks along an axis, and the stack with that block replaced. A fused function
+# calls them on its arguments, all with one number, and does nothing with a new stack but return it.
+layer = named("layer", _layer, static=(2, 3))
+with_layer = named("with_layer", _with_layer, static=(3,))
 
 
 def position_in_block(block: jax.Array, axis: int, blocks: int, number: jax.Array) -> jax.Array:

@@ -74,10 +74,7 @@ SUMS_IN_COND = (
     "On plain XLA: the sums in a `cond` whose other work is there too. A kernel for them alone "
     "would keep XLA from merging the branches."
 )
-IN_A_LOOP = (
-    "Launches in the backward `scan` run once for each layer, and count for all. XLA copies a "
-    "layer's arrays out of their stacks and back, which is not counted."
-)
+IN_A_LOOP = "Launches in the backward `scan` run once for each layer, and count for all."
 PASSES = "The backward pass runs {} times, since the updates wait for a sum over all layers."
 HIDDEN_CAST = (
     "A gradient is widened inside a nested `jit` or `remat`, so the wide copy reaches memory. "
@@ -109,6 +106,7 @@ class Report:
     updated: int = 0  # By the kernels of all devices. See `census`.
     has_warned: bool = False
     symmetric_products: int = 0
+    bytes_copied: int = 0
 
 
 @contextlib.contextmanager

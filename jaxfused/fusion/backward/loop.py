@@ -1,13 +1,15 @@
 """Traces a step anew, with the work on each layer inside the passes of its backward `scan`."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxfused import _intrinsics
 from jaxfused._types import Atom, Equation, Jaxpr, Operand, PyTree
 from jaxfused.fusion import primitive
 from jaxfused.fusion.backward import layers, program
@@ -65,34 +67,46 @@ class _Pass:
         others = (v for v in self._results.stacks if v in flow.used and v not in flow.axis)
         self._others = list(others) if self._is_first else []
 
-    def _part(self, part: Part, stacks: Mapping[Part, Operand], number: jax.Array) -> Operand:
-        whole, axis = stacks[part] if part in stacks else self._values[part[0]], part[1]
-        if axis is None:
-            return whole
-        length = whole.shape[axis] // self._flow.layers
-        return lax.dynamic_slice_in_dim(
-            whole, number * length, length, axis, allow_negative_indices=False
-        )
+    def _part(self, whole: Operand, axis: int | None, number: jax.Array) -> Operand:
+        return whole if axis is None else _intrinsics.layer(whole, number, axis, self._flow.layers)
 
-    def _layer(self, given: Sequence[Operand], number: jax.Array) -> list[Operand]:
-        """The new parts, and then those to collect."""
+    def _wholes(self, parts: Iterable[Part], old: Sequence[Operand]) -> dict[Part, Operand]:
+        stacks = dict(zip(self._old, old, strict=True))
+        return {x: stacks[x] if x in stacks else self._values[x[0]] for x in parts}
+
+    def _layer(
+        self, gradients: Sequence[Operand], old: Sequence[Operand], number: jax.Array
+    ) -> tuple[list[Operand], list[Operand]]:
+        """The new stacks, and the parts to collect."""
         recipe, count = self._recipe, self._flow.layers
-        parts = dict(zip([*recipe.gradients, *recipe.operands], given, strict=True))
         model, optimizer = _model_and_optimizer(recipe.steps)
+        pairs = (zip(eqn.invars, split.operands, strict=True) for eqn, split in model)
+        read = {(v, axis) for v, axis in itertools.chain(*pairs) if editing.is_variable(v)}
+        early = self._wholes(filter(read.__contains__, recipe.operands), old)
+        copies = [self._part(x, axis, number) for (_, axis), x in early.items()]
+        if not read.isdisjoint(self._old):
+            copies, old = program.barrier((copies, old))
+        parts = dict(zip([*recipe.gradients, *early], [*gradients, *copies], strict=True))
         _run(model, parts, count, number)
+        wholes = self._wholes([*self._old, *recipe.operands], old)
 
         def work(number: jax.Array, *operands: Operand) -> list[Operand]:
-            own = dict(zip(parts, operands, strict=True))
+            stacks = dict(zip(wholes, operands, strict=False))
+            own = dict(zip(parts, operands[len(stacks) :], strict=True))
+            own |= {x: self._part(stacks[x], x[1], number) for x in recipe.operands}
             own |= _run(optimizer, own, count, number)
-            return [own[part] for part in (*self._new, *self._collected)]
+            pairs = zip(self._old, self._new, strict=True)
+            new = [_intrinsics.with_layer(stacks[a], number, own[b], b[1]) for a, b in pairs]
+            return new + [own[part] for part in self._collected]
 
-        operands = number, *parts.values()
-        return primitive.as_function(jax.make_jaxpr(work)(*operands), self._route)(*operands)
+        operands = number, *wholes.values(), *parts.values()
+        results = primitive.as_function(jax.make_jaxpr(work)(*operands), self._route)(*operands)
+        return results[: len(old)], results[len(old) :]
 
     def _body(self, carried: PyTree, number: jax.Array) -> tuple[PyTree, PyTree]:
         (carry, old), scan = carried, self._flow.scan
-        stacks = dict(zip(self._old, old, strict=True))
-        items = (self._part((v, 0), stacks, number) for v in self._operands.stacks)
+        stacks = self._wholes(((v, 0) for v in self._operands.stacks), old)
+        items = (self._part(stacks[v, 0], 0, number) for v in self._operands.stacks)
         items = (lax.squeeze(x, (0,)) for x in items)
         backward = core.jaxpr_as_fun(*jaxprs.called(scan))
         results = backward(*self._values.read(self._operands.consts), *carry, *items)
@@ -102,17 +116,8 @@ class _Pass:
         others = [by_stack[v] for v in self._others]
         # All reads of a weight must end before it is overwritten, or XLA copies its whole stack.
         carry, gradients, others, old = program.barrier((carry, gradients, others, old))
-        stacks = dict(zip(self._old, old, strict=True))
-        given = [lax.expand_dims(x, (0,)) for x in gradients]
-        given += (self._part(part, stacks, number) for part in self._recipe.operands)
-        parts = self._layer(given, number)
-        new = [
-            lax.dynamic_update_slice_in_dim(
-                stack, x, number * x.shape[axis], axis, allow_negative_indices=False
-            )
-            for stack, x, (_, axis) in zip(old, parts, self._new, strict=False)
-        ]
-        return (carry, new), (parts[len(new) :], others)
+        new, parts = self._layer([lax.expand_dims(x, (0,)) for x in gradients], old, number)
+        return (carry, new), (parts, others)
 
     def run(self, earlier: list[Operand]) -> None:
         """The `earlier` values are made first."""

@@ -19,7 +19,6 @@ from jaxfused.fusion.matrices import primitive as matrices
 from jaxfused.fusion.planning import shards
 from jaxfused.fusion.planning.graph import UnionFind
 from jaxfused.fusion.planning.shards import Evidence, Hint, Placement
-from jaxfused.fusion.primitive import fused_p
 from jaxfused.internals import jaxprs, lowering
 from jaxfused.internals.surroundings import Surroundings
 from jaxfused.pallas.multi_tensor import ops
@@ -68,8 +67,6 @@ class _Ties:
     def __init__(self, jaxpr: Jaxpr, found: "_Found") -> None:
         self.alike, self.holds_fused = UnionFind(), False
         self._hints: _Given = []
-        in_loop = (x for x in jaxpr.eqns if x.primitive is fused_p and x.params["route"].layers > 1)
-        layers = {id(v) for eqn in in_loop for v in eqn.invars}  # Each is sharded as its stack is.
         for eqn in jaxpr.eqns:
             name, (operands, results) = eqn.primitive.name, _constraints(eqn)
             hints = _stated(eqn.invars, operands, Evidence.WANTED)
@@ -79,8 +76,6 @@ class _Ties:
                 self._join((v, eqn.outvars[0]) for v in eqn.invars)
             elif name in _IDENTITIES and not hints:
                 self._join(zip(eqn.invars, eqn.outvars, strict=True))
-            elif name == "dynamic_slice" and id(eqn.outvars[0]) in layers:
-                self.alike.union(eqn.invars[0], eqn.outvars[0])
             elif eqn.primitive is matrices.matrices_p:
                 self._join(matrices.replacements(eqn))
             for inner in jaxprs.bodies(eqn):

@@ -3,14 +3,13 @@
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxfused._types import Aval, Operand
+from jaxfused._types import Aval, Operand, PyTree
 from jaxfused.fusion.lowering import reductions, tables
 from jaxfused.fusion.lowering.launch import run as run_launch
 from jaxfused.fusion.lowering.order import Order, Tie, after_decoy
@@ -19,6 +18,7 @@ from jaxfused.fusion.planning.axes import is_reshape
 from jaxfused.fusion.planning.classify import fold_of
 from jaxfused.fusion.planning.graph import REDUCTIONS, Kind, Node, Value
 from jaxfused.fusion.planning.plan import Launch, Plan, Stage
+from jaxfused.fusion.planning.stacks import Stack
 from jaxfused.fusion.planning.views import Layout
 from jaxfused.internals import jaxprs, types
 
@@ -46,11 +46,20 @@ def _without_unit_axes(value: Value) -> Value:
     return value
 
 
+def _bind(node: Node, *operands: Operand) -> list[jax.Array]:
+    inputs = list(map(types.placed_as, operands, (var.aval for var in node.eqn.invars)))
+    return list(map(types.as_bare, jaxprs.bind(node.eqn, inputs)))
+
+
 class _Run:
     """The values so far, as tracers of the function that is being lowered."""
 
-    def __init__(self, env: dict[Value, Any], emulate: bool) -> None:
-        self._env = env
+    def __init__(self, plan: Plan, args: Sequence[jax.Array], emulate: bool) -> None:
+        # For a value that lies in a stack, it has the whole stack.
+        self._env = env = dict(zip(plan.graph.inputs, map(types.as_bare, args), strict=True))
+        self._in_stack = {x.layer: x for x in plan.stacks} | dict(plan.in_stack)
+        self._latest = {stack: value for value, stack in self._in_stack.items()}
+        self._copies: dict[Value, jax.Array] = {}
         self._emulate = emulate
         self._mesh = types.mesh_of([jax.core.ShapedArray((), bool), *map(jax.typeof, env.values())])
         self._subtotals: dict[Node, list[reductions.Subtotal]] = collections.defaultdict(list)
@@ -60,6 +69,8 @@ class _Run:
     def read(self, value: Value) -> Operand:
         """A value. Scalars, and arrays made from scalars alone, are computed on demand."""
         assert value not in self._overwritten, "a buffer is read after a launch wrote over it"
+        if value in self._in_stack:
+            return self._copy_of(value)
         todo = [value]  # Not by recursion: a chain of scalars can be as long as a tree is wide.
         while todo:
             node = todo[-1].node
@@ -73,16 +84,46 @@ class _Run:
                 self.node(node)
         return self._env.get(value, value.constant)
 
+    def _before_writes(self, results: PyTree, read: Iterable[Value]) -> PyTree:
+        """Results that come from stacks. XLA would copy a stack that it may overwrite earlier."""
+        due = [v for v in read if self._latest[self._in_stack[v]] is not v]
+        if due := [v for v in due if v not in self._overwritten]:
+            results, stacks = lax.optimization_barrier((results, [self._env[v] for v in due]))
+            self._env.update(zip(due, stacks, strict=True))
+        return results
+
+    def _copy_of(self, value: Value) -> jax.Array:
+        if value not in self._copies:
+            stack = self._in_stack[value]
+            assert stack.read, "a layer is used that the function does not read"
+            (layer,) = _bind(stack.read, self._env[value], self.read(stack.number))
+            self._copies[value] = self._before_writes(layer, [value])
+        return self._copies[value]
+
+    def held(self, value: Value) -> Operand:
+        """A value or, if it lies in a stack, that stack."""
+        return self._env[value] if value in self._in_stack else self.read(value)
+
+    def hold(self, values: Iterable[Value], arrays: Iterable[Operand]) -> None:
+        self._env.update(zip(values, arrays, strict=True))
+
+    def result(self, value: Value, stack: Stack | None) -> Operand:
+        """The value, or the stack of which it is to be the layer."""
+        if stack is None or stack.write is None:
+            return self.read(value)
+        whole = self._env[self._latest[stack]]
+        if value is self._latest[stack]:
+            return whole
+        return _bind(stack.write, whole, self.read(stack.number), self.read(value))[0]
+
     def node(self, node: Node) -> None:
         if node.kind is Kind.REDUCE:
             shares = [stack[run] for stack, run in self._subtotals[node]]
             total = reductions.finish(node, shares, list(map(self._squeezed, _scalars(node))))
             results = [tables.unsqueezed(total, node.outputs[0].aval.shape)]
         else:
-            traced = (var.aval for var in node.eqn.invars)
-            inputs = list(map(types.placed_as, map(self.read, node.inputs), traced))
-            results = list(map(types.as_bare, jaxprs.bind(node.eqn, inputs)))
-        self._env.update(zip(node.outputs, results, strict=True))
+            results = _bind(node, *map(self.read, node.inputs))
+        self.hold(node.outputs, results)
 
     def _squeeze(self, x: jax.Array) -> jax.Array:
         return types.placed_as(x, types.on_mesh(jax.typeof(x), self._mesh)).squeeze()
@@ -141,19 +182,22 @@ class _Run:
     def _launch(self, launch: Launch) -> list[jax.Array]:
         """Returns the partial results of its reductions."""
         scalars = [list(self._stacks_of(column)) for column in launch.scalars]
-        arrays = [list(map(self.read, column)) for column in launch.arrays]
-        stored, partials = run_launch(launch, scalars, arrays, emulate=self._emulate)
-        for store, values, results in zip(
-            launch.program.stores, launch.stores, stored, strict=True
-        ):
-            self._env.update(zip(values, results, strict=True))
+        stacked = launch.program.stacked
+        arrays = [
+            list(map(self.held if i in stacked else self.read, column))
+            for i, column in enumerate(launch.arrays)
+        ]
+        results = run_launch(launch, scalars, arrays, emulate=self._emulate)
+        for store in launch.program.stores:
             if store.overwrites is not None:
                 self._overwritten.update(launch.arrays[store.overwrites])
+        read = (v for i in sorted(stacked) for v in launch.arrays[i])
+        stored, partials = self._before_writes(results, read)
+        self.hold(itertools.chain(*launch.stores), itertools.chain(*stored))
         return partials
 
     def tie(self, values: Tie) -> None:
-        tied = lax.optimization_barrier(list(map(self.read, values)))
-        self._env.update(zip(values, tied, strict=True))
+        self.hold(values, lax.optimization_barrier(list(map(self.held, values))))
 
     def stage(self, stage: Stage, chain: Mapping[Value, Tie]) -> None:
         if stage.tied:
@@ -171,13 +215,12 @@ class _Run:
 
 def execute(plan: Plan, order: Order, *args: jax.Array, emulate: bool) -> list[jax.Array]:
     """The results of the planned function. With `emulate`, the launches run in `jnp`."""
-    run = _Run(dict(zip(plan.graph.inputs, map(types.as_bare, args), strict=True)), emulate)
+    run = _Run(plan, args, emulate)
     for values in order.first:
         run.tie(values)
     for stage in pipeline.stages(plan):
         run.stage(stage, order.chain)
-    chained = list(map(run.read, order.chain))
-    return [
-        after_decoy(run.read(v), v, chained) if v is order.largest else run.read(v)
-        for v in plan.graph.outputs
-    ]
+    if last := order.largest:
+        run.hold([last], [after_decoy(run.held(last), last, list(map(run.held, order.chain)))])
+    stacks = {stack.result: stack for stack in plan.stacks}
+    return [run.result(v, stacks.get(i)) for i, v in enumerate(plan.graph.outputs)]

@@ -92,7 +92,7 @@ class _Call:
 
 
 def run(launch: Launch, scalars: Stacks, arrays: Columns, *, emulate: bool) -> Results:
-    """See `program.Executor`. What is stored has the shapes of the launch's values."""
+    """See `program.Executor`. What is stored has the shapes of the launch's values, or stacks."""
     operands, tree = jax.tree.flatten(([[x for x, _ in column] for column in scalars], arrays))
     aligned = frozenset(
         (i, leaf)
@@ -100,13 +100,17 @@ def run(launch: Launch, scalars: Stacks, arrays: Columns, *, emulate: bool) -> R
         for leaf, value in enumerate(column)
         if value.sharding is None and matrices.is_aligned(value)
     )
+    stored = (
+        [x.shape for x in arrays[i]] if i in launch.program.stacked else [v.aval.shape for v in own]
+        for (_, i), own in zip(launch.program.stores, launch.stores, strict=True)
+    )
     call = _Call(
         launch.program,
         launch.grid,
         tree,
         tuple(tuple(layout for _, layout in column) for column in scalars),
         tuple(launch.shapes),
-        tuple(tuple(value.aval.shape for value in column) for column in launch.stores),
+        tuple(map(tuple, stored)),
         tuple(launch.shardings),
         reference.run if emulate else executors.launch,
         aligned,

@@ -136,6 +136,7 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
     with report.editing(ctx) as record:
         record.parameters += max(written) * route.layers
         record.updated += counted.on_kernels * route.layers
+        record.bytes_copied += chosen.bytes_copied * route.layers
 
 
 def _lower(

@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable
 from typing import NamedTuple
 
 from jaxfused._types import Jaxpr
-from jaxfused.fusion.planning import axes, classify
+from jaxfused.fusion.planning import axes, classify, stacks
 from jaxfused.fusion.planning.graph import (
     REDUCTIONS,
     UNFUSIBLE,
@@ -75,5 +75,6 @@ def take(graph: Graph) -> Census:
 def count(jaxpr: Jaxpr) -> int:
     """All the parameters that a pure closed jaxpr updates."""
     graph = build(jaxpr, REWRITES)
+    stacks.separate(graph)
     classify.classify(graph)  # Statistics are no parameters.
     return sum(take(graph))

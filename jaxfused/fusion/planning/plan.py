@@ -10,11 +10,22 @@ from jax.sharding import NamedSharding
 
 from jaxfused._trees import even_parts
 from jaxfused._types import Jaxpr
-from jaxfused.fusion.planning import classify, copies, cuts, jobs, loops, matrices, shards, views
+from jaxfused.fusion.planning import (
+    classify,
+    copies,
+    cuts,
+    jobs,
+    loops,
+    matrices,
+    shards,
+    stacks,
+    views,
+)
 from jaxfused.fusion.planning.graph import Graph, Node, Value, build, find_leaves
 from jaxfused.fusion.planning.jobs import Job
 from jaxfused.fusion.planning.rewrites import REWRITES
 from jaxfused.fusion.planning.schedule import schedule
+from jaxfused.fusion.planning.stacks import Stack
 from jaxfused.fusion.planning.views import Layout, Shape
 from jaxfused.pallas.multi_tensor import tiling
 from jaxfused.pallas.multi_tensor.program import Grid, Per, Program, Scalar, Store
@@ -26,6 +37,13 @@ class Donation:
 
     donated: frozenset[int]  # The inputs that are dead after the function.
     aliases: Mapping[int, int]  # From an output to the input whose buffer it has to end up in.
+
+    def with_stacks(self, found: Sequence[Stack]) -> "Donation":
+        """A layer is free for its own replacement alone, since the next turn reads the stack."""
+        own = {x.result: x.position for x in found if x.result is not None}
+        taken = {x.position for x in found}
+        others = {o: i for o, i in self.aliases.items() if i not in taken}
+        return Donation(self.donated.difference(taken).union(own.values()), others | own)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +79,22 @@ class Stage:
 class Plan:
     graph: Graph
     stages: list[Stage]
+    stacks: Sequence[Stack] = ()
+    # The values that launches find or leave in a stack.
+    in_stack: Mapping[Value, Stack] = dataclasses.field(default_factory=dict)
 
     @property
     def launches(self) -> list[Launch]:
         return [launch for stage in self.stages for launch in stage.launches]
+
+    @property
+    def bytes_copied(self) -> int:
+        """What XLA reads and writes to bring layers from their stacks to launches, and back."""
+        moved = {v for x in self.launches for column in (*x.arrays, *x.stores) for v in column}
+        ends = [(x.layer, x) for x in self.stacks]
+        ends += ((self.graph.outputs[x.result], x) for x in self.stacks if x.result is not None)
+        copied = (v for v, stack in ends if v in moved and self.in_stack.get(v) is not stack)
+        return sum(2 * v.size // shards.count(v.sharding) * v.dtype.itemsize for v in copied)
 
 
 def _last_readers(
@@ -89,7 +119,9 @@ class _Allocator:
         donated: Sequence[Value],
         aliases: Mapping[Value, Value],
         last: Mapping[Value, Job | None],
+        found: Sequence[Stack],
     ) -> None:
+        self.in_stack = {x.layer: x for x in found if x.has_offset}
         self._last = last
         self._position = {v: i for i, v in enumerate(donated)}
         self._result_position = {v: i for i, v in enumerate(graph.outputs)}
@@ -110,6 +142,8 @@ class _Allocator:
                 if fits and (operand.dtype, operand.size) == (value.dtype, value.size):
                     chosen[value] = job.arrays.index(operand)
                     dead.remove(operand)
+                    if operand in self.in_stack:
+                        self.in_stack[value] = self.in_stack[operand]
                     break
         return tuple(Store(register, chosen.get(v)) for v, register in job.stores.items())
 
@@ -141,17 +175,22 @@ def _in_order(work: list[Job]) -> list[Job]:
     return sorted(work, key=key)
 
 
-def _launches(program: Program, work: list[Job]) -> Iterator[Launch]:
+def _launches(
+    program: Program, work: list[Job], in_stack: Mapping[Value, Stack]
+) -> Iterator[Launch]:
     """As few launches, of even length, as hold leaves that do the same work."""
     for part in even_parts(_in_order(work), tiling.max_leaves(program)):
         columns, view = _columns(job.scalars for job in part), part[0].view
         scalars = tuple(map(_scalar, columns))
+        numbers = {in_stack[job.arrays[i]].number for job in part for i in program.stacked}
+        assert len(numbers) <= 1, "a function works on one layer of all its stacks"
         yield Launch(
             dataclasses.replace(program, scalars=scalars + program.scalars[len(scalars) :]),
             Grid(view.segments, tuple(job.view.extent for job in part), view.in_strips),
             [job.view.shape for job in part],
             [job.sharding for job in part],
-            [
+            [[(number, view.layouts[()])] for number in numbers]
+            + [
                 column if scalar.per_leaf else column[:1]
                 for scalar, column in zip(scalars, columns, strict=True)
                 if scalar.constant is None
@@ -174,13 +213,15 @@ def _stage(nodes: list[Node], work: list[Job], allocator: _Allocator, cutter: cu
             job.reductions,
             job.group,
             job.grouped,
+            frozenset(i for i, v in enumerate(job.arrays) if v in allocator.in_stack),
         )
         groups[program, job.view.segments, job.view.in_strips].append(job)
     parts = [(key[0], part) for key, group in groups.items() for part in cutter.parts(group)]
     is_cut = sum(bool(x.stores) for x, _ in parts) > sum(bool(x.stores) for x, *_ in groups)
     if is_cut:
         parts.sort(key=lambda part: max(map(cutter.turn, part[1])))
-    return Stage(nodes, [launch for part in parts for launch in _launches(*part)], is_cut=is_cut)
+    launches = [launch for part in parts for launch in _launches(*part, allocator.in_stack)]
+    return Stage(nodes, launches, is_cut=is_cut)
 
 
 def make(
@@ -194,6 +235,8 @@ def make(
 ) -> Plan:
     """The plan of a pure closed jaxpr, whose inputs are made at these `arrivals`."""
     graph = build(jaxpr, REWRITES, members)
+    found = stacks.separate(graph)
+    donation = donation.with_stacks(found)
     loops.follow_guards(graph)
     matrices.separate_rounds(graph, arrivals, placement)
     classify.classify(graph, always_launch=always_launch, on_mesh=placement is not None)
@@ -211,9 +254,10 @@ def make(
         work = jobs.split(sinks, stored, leaves)
         stored.update(v for job in work for v in job.stores)
         stages.append((nodes, work))
-    allocator = _Allocator(graph, donated, aliases, _last_readers(graph, stages))
+    allocator = _Allocator(graph, donated, aliases, _last_readers(graph, stages), found)
     cutter = cuts.Cutter(graph, arrivals)
-    return Plan(graph, [_stage(nodes, work, allocator, cutter) for nodes, work in stages])
+    planned = [_stage(nodes, work, allocator, cutter) for nodes, work in stages]
+    return Plan(graph, planned, found, allocator.in_stack)
 
 
 def without_barriers(jaxpr: Jaxpr) -> Plan:

@@ -21,6 +21,7 @@ from jaxfused.pallas import devices
 from jaxfused.pallas.multi_tensor import memory, runs, strips, tile
 from jaxfused.pallas.multi_tensor.memory import Address
 from jaxfused.pallas.multi_tensor.program import (
+    LAYER,
     Columns,
     Grid,
     Per,
@@ -73,6 +74,18 @@ def _scalars(
             yield _moved(_moved(address, segment, lengths[table], dtype), 1, start, dtype)
 
 
+def _in_layer(
+    program: Program, grid: Grid, refs: Mapping[Table, Ref], found: memory.Found
+) -> memory.Found:
+    """Moves the addresses of the stacks to the launch's layer."""
+    (table, start), stacked = places(program, grid)[0][LAYER], sorted(program.stacked)
+    items = [(program.arrays[i], program.span(i)) for i in stacked]
+    starts = [found.addresses[i] for i in stacked]
+    moved = memory.advance(starts, refs[table][start], found.facts["layer size"], items)
+    addresses = dict(enumerate(found.addresses)) | dict(zip(stacked, moved, strict=True))
+    return found._replace(addresses=list(addresses.values()))
+
+
 @functools.lru_cache(maxsize=256)
 def _lower(
     program: Program, grid: Grid, tiling: Tiling, padding: int, **context: bool
@@ -96,7 +109,9 @@ def _lower(
         if grid.segments > 1:
             segment, number = (op(number, jnp.int32(firsts[-1])) for op in (lax.div, lax.rem))
         facts = walk.facts(program, grid, tiling)
+        facts |= {"layer size": grid.sizes} if program.stacked else {}
         found = memory.locate(columns, shared, firsts, facts, number, tiling)
+        found = _in_layer(program, grid, refs, found) if program.stacked else found
         addresses, partials = iter(found.shared), {}
         tables = {table: (refs[table], next(addresses)) for table in lengths}
         for address, (kind, rows) in zip(addresses, program.partials_rows.items(), strict=True):

@@ -120,7 +120,8 @@ class Program:
     `p - 0.1 * g` loads p and g into registers 0 and 1, and has the constant in 2. Its instructions
     are `mul(2, 1)` and `sub(0, 3)`, and it stores register 4 over array 0.
 
-    The arrays and stores in the registers `grouped` have one value for each `group` elements.
+    The arrays and stores in the registers `grouped` have one value for each `group` elements. The
+    arrays in `stacked` hold several layers, of which the launch is told to work on one.
     """
 
     arrays: tuple[np.dtype, ...]
@@ -130,6 +131,7 @@ class Program:
     reductions: tuple[Reduction, ...]
     group: int = 1
     grouped: frozenset[int] = frozenset()
+    stacked: frozenset[int] = frozenset()
 
     def span(self, register: int) -> int:
         """The number of elements that share a value of an array or a store."""
@@ -184,6 +186,9 @@ class Executor(Protocol):
     not a constant. It holds one value, or those of each leaf in turn. The results are
     `stored[i][leaf]`, in any shape, and `partials[i][row, segment]` for each entry of
     `program.partials_rows`, which holds each leaf's `tiling.partials_shape` in turn.
+
+    If the program has stacks, the layer's number comes before the scalars, and a store over a stack
+    gives the whole stack.
     """
 
     def __call__(
@@ -203,10 +208,14 @@ class Table(NamedTuple):
     per: Per
 
 
+LAYER = -1  # Among the numbers of the scalars, that of the layer's number. It has no register.
+
+
 def places(program: Program, grid: Grid) -> tuple[dict[int, tuple[Table, int]], dict[Table, int]]:
     """Where each passed scalar starts, by its number; and each table's length for a segment."""
     starts, lengths = {}, dict[Table, int]()
-    for number, (dtype, constant, per_leaf, per) in enumerate(program.scalars):
+    layer = [(LAYER, Scalar(np.dtype(np.int32)))] if program.stacked else []
+    for number, (dtype, constant, per_leaf, per) in (*layer, *enumerate(program.scalars)):
         if constant is None:
             table = Table(carrier(dtype).name, per_leaf, per)
             starts[number] = table, lengths.setdefault(table, 0)

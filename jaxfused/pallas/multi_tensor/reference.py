@@ -82,14 +82,10 @@ def _overrides(index: jax.Array, group: int) -> ops.Overrides:
     }
 
 
-def run(program: Program, grid: Grid, scalars: Scalars, arrays: Columns) -> Results:
-    """See `program.Executor`."""
-    cut, tables, stored, partials = (
-        tiling.choose(program, grid),
-        pack(program, grid, scalars),
-        [],
-        [],
-    )
+def _on_leaves(
+    program: Program, grid: Grid, tables: Mapping[Table, jax.Array], arrays: Columns
+) -> Results:
+    cut, stored, partials = tiling.choose(program, grid), [], []
     for leaf, (extent, size) in enumerate(zip(grid.extents, grid.sizes, strict=True)):
         index = _matrices(jnp.arange(size, dtype=jnp.uint32), extent)
         tiles = [_matrices(repeat(x[leaf], program.span(i)), extent) for i, x in enumerate(arrays)]
@@ -104,3 +100,18 @@ def run(program: Program, grid: Grid, scalars: Scalars, arrays: Columns) -> Resu
         [list(column) for column in zip(*stored, strict=True)],
         [jnp.stack([totals[i] for i in rows]) for rows in program.partials_rows.values()],
     )
+
+
+def run(program: Program, grid: Grid, scalars: Scalars, arrays: Columns) -> Results:
+    """See `program.Executor`."""
+    stacks = {
+        i: [x.reshape(-1, n // program.span(i)) for x, n in zip(arrays[i], grid.sizes, strict=True)]
+        for i in program.stacked
+    }
+    layer = scalars[0][0, 0] if stacks else None
+    leaves = [[x[layer] for x in stacks[i]] if i in stacks else own for i, own in enumerate(arrays)]
+    stored, partials = _on_leaves(program, grid, pack(program, grid, scalars), leaves)
+    for (_, i), column in zip(program.stores, stored, strict=True):
+        if i in stacks:
+            column[:] = (x.at[layer].set(new) for x, new in zip(stacks[i], column, strict=True))
+    return stored, partials

@@ -326,6 +326,18 @@ def test_explain_counts_every_layer(make, moved):
     assert found.on_kernels == found.updated == optax.tree.size(PARAMS)
     assert found.bytes_per_parameter == pytest.approx(moved, abs=0.5)
     assert ("runs 2 times" in str(found)) == (make is clipped)
+    assert not found.bytes_copied
+
+
+def test_explain_counts_the_copies_of_layers_on_a_later_axis():
+    params = PARAMS | {"layers": jax.tree.map(lambda x: x.swapaxes(0, 1), PARAMS["layers"])}
+    step = train_step(adam(), lambda x, w: scanned(x, jax.tree.map(lambda w: w.swapaxes(0, 1), w)))
+    step = jax.jit(in_backward(step), donate_argnums=(0, 1))
+    found = jaxfused.explain(step, params, adam().init(params), TOKENS)
+    # Three float32 arrays are each read and written on the way out, and again on the way back.
+    assert found.bytes_copied == 48 * optax.tree.size(params["layers"])
+    assert found.bytes_per_parameter == pytest.approx(28 + found.bytes_copied / found.parameters)
+    assert "Copies of layers move 0.59 MB more" in str(found)
 
 
 def over_microbatches(body, add):

@@ -16,10 +16,10 @@ from jaxfused.bench import trees
 from jaxfused.fusion.matrices import rounds
 
 DOCS = pathlib.Path(__file__).parent
-PAGES = DOCS / "performance.md", DOCS.parent / "README.md"
+PAGES = DOCS / "performance.md", DOCS / "in-backward.md", DOCS.parent / "README.md"
 CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
 _PEERS = "optax", "torch"
-_OTHER_RESULTS = "seconds", "temporary_bytes"
+_OTHER_RESULTS = "seconds", "temporary_bytes", "in_backward_bytes", "largest"
 _STEADY = 0.02  # A range of the rounds is shown only if it is a larger share of their median.
 _TABLE = re.compile(r"(<!-- (?:(\w+)/)?(\w+)([^>]*) -->\n)(?:\|.*\n)*")
 
@@ -28,7 +28,7 @@ Rows = Iterator[dict[str, str]]
 
 
 def load(folder: pathlib.Path) -> Cases:
-    """Every case by its name. The results of `bench.compiling` and `bench.memory` are one each."""
+    """Every case by its name. The results of each other command, as of `bench.memory`, are one."""
     cases: Cases = {}
     for path in sorted(folder.glob("*.json")):
         report = json.loads(path.read_text())
@@ -74,7 +74,8 @@ def lost(cases: Cases, _: Sequence[str]) -> Rows:
         best_ms = min(results[who]["median_ms"] for who in _PEERS if who in results)
         return results["jaxfused"]["median_ms"] > 1.01 * best_ms
 
-    names = [name for name, x in cases.items() if "contestants" in x and loses(x["contestants"])]
+    raced = {name: x.get("contestants", {}) for name, x in cases.items()}
+    names = [name for name, x in raced.items() if "jaxfused" in x and loses(x)]
     for row in speed(cases, sorted(names)):
         yield {key: row[key] for key in ("Case", *_PEERS, "jaxfused")}
 
@@ -101,9 +102,41 @@ def temporary(cases: Cases, names: Sequence[str]) -> Rows:
         yield {"Case": f"`{name}`", **{who: f"{size:,.2f} MB" for who, size in sizes.items()}}
 
 
+def _megabytes(sizes: dict[str, int]) -> dict[str, str]:
+    return {who: f"{size / 1e6:,.0f} MB" for who, size in sizes.items()}
+
+
 def unrolled(cases: Cases, _: Sequence[str]) -> Rows:
     for name, sizes in cases["temporary_bytes"].items():
-        yield {"Optimizer": name, **{who: f"{size / 1e6:,.0f} MB" for who, size in sizes.items()}}
+        yield {"Optimizer": name, **_megabytes(sizes)}
+
+
+def backward_memory(cases: Cases, _: Sequence[str]) -> Rows:
+    for name, sizes in cases["in_backward_bytes"].items():
+        yield {"Step": name, **_megabytes(sizes)}
+
+
+def backward_speed(cases: Cases, names: Sequence[str]) -> Rows:
+    for name in names:
+        results = cases[name]["contestants"]
+        ratio = results["in_backward"]["median_ms"] / results["fuse_fn"]["median_ms"]
+        times = {who: _time(result) for who, result in results.items()}
+        yield {"Case": f"`{name}`", **times, "Time over fuse_fn's": f"{ratio:.3f}x"}
+
+
+def largest(cases: Cases, _: Sequence[str]) -> Rows:
+    for name, result in cases["largest"].items():
+        if "error" in result:
+            raise ValueError(f"{name} has no largest model, since it failed: {result['error']}")
+        yield {
+            "Contestant": f"`{name}`",
+            "Layers": str(result["layers"]),
+            "Parameters": f"{result['parameters'] / 1e9:.1f}B",
+            "With their state": f"{result['stored_bytes'] / 1e9:.1f} GB",
+            "Temporary": f"{result['temporary_bytes'] / 1e9:.1f} GB",
+            "A step": f"{result['step_s']:.2f} s",
+            "Loss": f"{result['losses'][0]:.2f} to {result['losses'][-1]:.2f}",
+        }
 
 
 def compiling(cases: Cases, _: Sequence[str]) -> Rows:
@@ -154,7 +187,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
     tables = speed, lost, contestants, temporary, unrolled, compiling, sharing
-    kinds = {kind.__name__: kind for kind in tables}
+    kinds = {kind.__name__: kind for kind in (*tables, backward_memory, backward_speed, largest)}
 
     def fill(match: re.Match[str]) -> str:
         comment, card, kind, names = match.groups()

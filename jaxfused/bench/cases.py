@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -112,10 +112,17 @@ class EagerCase(TreeCase):
         }
 
 
-def _ways_in(one_line: bool) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
+_NAMES = "optax", "jaxfused"
+_ONE_LINE = *_NAMES, "fuse_fn"
+_IN_BACKWARD = "optax", "fuse_fn", "in_backward"
+
+
+def _ways_in(contestants: Sequence[str]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
     """For each contestant, the library of its optimizer, and what goes around its step."""
     ways: dict[str, Any] = {name: (x, lambda step: step) for name, x in workloads.LIBRARIES.items()}
-    return ways | {"fuse_fn": (optax, jaxfused.fuse_fn)} if one_line else ways
+    ways["fuse_fn"] = optax, jaxfused.fuse_fn
+    ways["in_backward"] = optax, jaxfused.fuse_fn(in_backward=True)
+    return {name: ways[name] for name in contestants}
 
 
 @dataclasses.dataclass
@@ -126,7 +133,7 @@ class LoopCase:
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     needs: str | None = None
     slowness: int = 1
-    one_line: bool = False  # Whether optax's step under `fuse_fn` is a contestant too.
+    contestants: Sequence[str] = _NAMES
 
     compiles_alone = True
     tolerance = 0.05
@@ -136,7 +143,7 @@ class LoopCase:
 
     def lower(self, steps: int) -> dict[str, Program]:
         self._args, programs = {}, {}
-        for name, (library, wrap) in _ways_in(self.one_line).items():
+        for name, (library, wrap) in _ways_in(self.contestants).items():
             step, state, inputs = self.training(self.optimizer(library))
             loss = jnp.zeros(inputs.shape[:-2])
             self._args[name] = args = (state, jnp.int32(0), loss, loss + 0), inputs
@@ -172,7 +179,7 @@ class TrainCase:
     model: str
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     loop: bool = True  # If not, each step is a call of its own, as in most training scripts.
-    one_line: bool = False  # As in `LoopCase`.
+    contestants: Sequence[str] = _NAMES
 
     needs = "flax"
     slowness = 1
@@ -192,7 +199,7 @@ class TrainCase:
         variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
         self._states, programs = {}, {}
-        for name, (library, wrap) in _ways_in(self.one_line).items():
+        for name, (library, wrap) in _ways_in(self.contestants).items():
             self._states[name] = state = models.start(model, variables, self.optimizer(library))
             step, args = wrap(models.train_step), (state, *self._batch)
             programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
@@ -207,7 +214,8 @@ class TrainCase:
         }
 
 
-_SCANNED_LLAMA = llama.Llama(16, 128256, tokens=2048, texts=2, dtype="float32", scanned=True)
+_SCANNED_LLAMA = llama.Llama(tokens=2048, texts=2, scanned=True, flash=True)
+_MUON_LLAMA = dataclasses.replace(_SCANNED_LLAMA, layers=16, vocabulary=128256, dtype="float32")
 CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "gpt2": TreeCase(trees.gpt2),
     "resnet50": TreeCase(trees.resnet50),
@@ -245,7 +253,7 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
     "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
     "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
-    "train-mlp": LoopCase(perceptrons.plain, one_line=True),
+    "train-mlp": LoopCase(perceptrons.plain, contestants=_ONE_LINE),
     "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
     **{
         f"train-{name}-{count}-seeds": LoopCase(
@@ -259,10 +267,19 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     },
     "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
     "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
-    "train-llama": LoopCase(llama.Llama(layers=8).training, workloads.plain_adamw, one_line=True),
-    "train-llama-muon": LoopCase(_SCANNED_LLAMA.training, workloads.muon_on_layers, slowness=20),
-    "train-gpt2": TrainCase("gpt2", one_line=True),
-    "train-resnet50": TrainCase("resnet50", one_line=True),
+    "train-llama": LoopCase(
+        llama.Llama(layers=8).training, workloads.plain_adamw, contestants=_ONE_LINE
+    ),
+    "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
+    **{
+        name: LoopCase(_SCANNED_LLAMA.training, optimizer, slowness=20, contestants=_IN_BACKWARD)
+        for name, optimizer in [
+            ("in-backward", workloads.plain_adamw),
+            ("in-backward-clip", workloads.clip_adamw),
+        ]
+    },
+    "train-gpt2": TrainCase("gpt2", contestants=_ONE_LINE),
+    "train-resnet50": TrainCase("resnet50", contestants=_ONE_LINE),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),
     "train-resnet50-calls": TrainCase("resnet50", loop=False),
     "train-resnet50-momentum-calls": TrainCase("resnet50", workloads.momentum_sgd, loop=False),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ def _normalized(x: jax.Array, gain: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(mean_square + 1e-6).astype(x.dtype) * (1 + gain[None, None])
 
 
-def _layer(x: jax.Array, weights: list[jax.Array], attention: Any = None) -> jax.Array:
+def _layer(x: jax.Array, weights: list[jax.Array], attention: Any) -> jax.Array:
     before, between, *projections, output, gate, up, down = (w.astype(x.dtype) for w in weights)
     y = _normalized(x, before)
     heads = ((y @ w).reshape(*x.shape[:2], -1, _HEAD) for w in projections)
@@ -30,26 +31,28 @@ def _layer(x: jax.Array, weights: list[jax.Array], attention: Any = None) -> jax
     return x + (jax.nn.silu(y @ gate) * (y @ up)) @ down
 
 
-@jax.checkpoint
-def _scanned_layer(x: jax.Array, weights: list[jax.Array]) -> tuple[jax.Array, None]:
-    return _layer(x, weights, "cudnn" if jax.default_backend() == "gpu" else None), None
-
-
-def loss(params: Params, tokens: jax.Array) -> jax.Array:
+def loss(
+    params: Params, tokens: jax.Array, attention: str | None = None, remat: bool = False
+) -> jax.Array:
+    layer = functools.partial(_layer, attention=attention)
+    recomputed = jax.checkpoint(layer)
     embedding, gain = (params[name].astype(jnp.bfloat16) for name in ("embedding", "gain"))
     x = embedding[tokens]
     for weights in params["layers"]:
-        is_stack = weights[0].ndim == 2
-        x = jax.lax.scan(_scanned_layer, x, weights)[0] if is_stack else _layer(x, weights)
+        if weights[0].ndim == 2:
+            x, _ = jax.lax.scan(lambda x, w: (recomputed(x, w), None), x, weights)
+        else:
+            x = (recomputed if remat else layer)(x, weights)
     logits = (_normalized(x, gain) @ embedding.T).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
 
 
 def step(
-    tx: optax.GradientTransformation, carry: PyTree, tokens: jax.Array
+    tx: optax.GradientTransformation, carry: PyTree, tokens: jax.Array, **options: Any
 ) -> tuple[Any, jax.Array]:
+    """`options` are those of `loss`."""
     params, state = carry
-    value, grads = jax.value_and_grad(loss)(params, tokens)
+    value, grads = jax.value_and_grad(loss)(params, tokens, **options)
     updates, state = tx.update(grads, state, params)
     return (optax.apply_updates(params, updates), state), value
 
@@ -64,7 +67,9 @@ class Llama:
     tokens: int = 256
     texts: int = 1
     dtype: str = "bfloat16"  # Of the parameters.
-    scanned: bool = False  # With `remat`.
+    scanned: bool = False
+    remat: bool = False  # Of unrolled layers. Scanned ones always have it.
+    flash: bool = False  # On a GPU, cuDNN's attention, which keeps no scores for the backward pass.
 
     def _shapes(self) -> trees.Shapes:
         shapes = trees.llama_stacked if self.scanned else trees.llama
@@ -81,7 +86,13 @@ class Llama:
         tokens = jax.ShapeDtypeStruct((self.texts, self.tokens), jnp.int32)
         return (params, jax.eval_shape(tx.init, params)), tokens
 
+    def step(self, tx: optax.GradientTransformation) -> Callable[..., Any]:
+        attention = "cudnn" if self.flash and jax.default_backend() == "gpu" else None
+        return functools.partial(step, tx, attention=attention, remat=self.remat)
+
+    def batch(self) -> jax.Array:
+        return jax.random.randint(trees.key(1), (self.texts, self.tokens), 0, self.vocabulary)
+
     def training(self, tx: optax.GradientTransformation) -> Training:
         params = self._tree(trees.draw(self._shapes(), self.dtype, 0))
-        tokens = jax.random.randint(trees.key(1), (self.texts, self.tokens), 0, self.vocabulary)
-        return Training(functools.partial(step, tx), (params, tx.init(params)), tokens)
+        return Training(self.step(tx), (params, tx.init(params)), self.batch())

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 
 import pytest
@@ -17,7 +18,7 @@ def case(**medians):
 @pytest.mark.parametrize("page", FIGURES["PAGES"], ids=lambda page: page.name)
 def test_the_docs_show_the_saved_results(page):
     text = page.read_text()
-    assert "<!-- speed" in text
+    assert re.search(r"<!-- \w*speed", text)
     assert FIGURES["filled"](text, FIGURES["saved"]()) == text
 
 
@@ -47,9 +48,30 @@ def test_a_table_of_another_card_hides_a_narrow_range():
     assert page.endswith("| `gpt2` | 4.000 | 2.000 (10%) | 2.00x |\n")
 
 
+def test_the_tables_of_the_backward_pass_are_filled_from_three_files(tmp_path):
+    trained = {"layers": 3, "parameters": 2e9, "stored_bytes": 8e9, "temporary_bytes": 1e9}
+    reports = {
+        "cases": {"step": case(optax=1, fuse_fn=2, in_backward=3)},
+        "in_backward_bytes": {"scanned, sgd": {"optax": 4e9, "in_backward": 5e8}},
+        "largest": {"jaxfused": trained | {"step_s": 1.5, "losses": [9, 8, 7]}},
+    }
+    for key, report in reports.items():
+        (tmp_path / f"{key}.json").write_text(json.dumps({key: report}))
+    cards = {"h200": FIGURES["load"](tmp_path)}
+    page = "<!-- backward_speed step -->\n<!-- backward_memory -->\n<!-- largest -->\n"
+    assert FIGURES["filled"](page, cards).splitlines()[3::4] == [
+        "| `step` | 1.000 (10%) | 2.000 (10%) | 3.000 (10%) | 1.500x |",
+        "| scanned, sgd | 4,000 MB | 500 MB |",
+        "| `jaxfused` | 3 | 2.0B | 8.0 GB | 1.0 GB | 1.50 s | 9.00 to 7.00 |",
+    ]
+    assert list(FIGURES["lost"](cards["h200"], [])) == []
+    with pytest.raises(ValueError, match=r"optax has no largest model.*no memory"):
+        list(FIGURES["largest"]({"largest": {"optax": {"error": "no memory"}}}, []))
+
+
 def test_every_case_of_the_benchmark_has_its_figure():
-    page = FIGURES["PAGES"][0].read_text()
-    assert [name for name in CASES if f"\n| `{name}` | " not in page] == []
+    pages = "".join(page.read_text() for page in FIGURES["PAGES"])
+    assert [name for name in CASES if f"\n| `{name}` | " not in pages] == []
 
 
 def test_a_case_in_two_files_is_refused(tmp_path):

@@ -58,7 +58,7 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
     monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
     monkeypatch.setitem(cases.CASES, "calls", dataclasses.replace(cases.CASES["mlp"], donate=False))
     monkeypatch.setitem(
-        cases.CASES, "train-gpt2", cases.TrainCase("gpt2", loop=False, one_line=True)
+        cases.CASES, "train-gpt2", cases.TrainCase("gpt2", loop=False, contestants=cases._ONE_LINE)
     )
     monkeypatch.setattr(moves, "count", lambda _, sizes: {"f32 copy": min(sizes - {64, 192, 256})})
     bench.main(["mlp", "calls", "train-gpt2", *QUICK, "--json", str(tmp_path / "out.json")])
@@ -164,24 +164,37 @@ def test_the_llama_learns_as_with_optax_and_its_memory_is_written(monkeypatch, t
     monkeypatch.setitem(cases.CASES, "small", case)
     bench.main(["small", *QUICK])  # It exits if the losses differ.
     options = [f"--{name}={size}" for name, size in sizes.items()]
-    memory.main(
-        [
-            "--optimizer",
-            "sgd",
-            "--jobs=1",
-            "--scanned",
-            "--clip",
-            "--in-backward",
-            *options,
-            "--json",
-            str(tmp_path / "out.json"),
-        ]
-    )
+    memory.main(["--optimizer", "sgd", "--jobs=1", *options, "--json", str(tmp_path / "out.json")])
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["model"].items() >= sizes.items()
-    assert [x > 0 for x in report["temporary_bytes"]["sgd"].values()] == [True] * 3
+    assert [x > 0 for x in report["temporary_bytes"]["sgd"].values()] == [True] * 2
     (params, _), _ = llama.Llama().types(optax.identity())
     assert 2 * optax.tree.size(params) // 10**6 == 4023
+
+
+def test_memory_in_the_backward_pass_has_a_row_for_each_kind_of_step(monkeypatch, tmp_path):
+    rows = memory._in_backward_rows(llama.Llama(1, 50, 256, 8), ["sgd"])
+    assert {name: (row.model.scanned, row.clip) for name, row in rows.items()} == {
+        "scanned, sgd": (True, False),
+        "scanned, clip + sgd": (True, True),
+        "unrolled, sgd": (False, False),
+        "unrolled, clip + sgd": (False, True),
+    }
+    monkeypatch.setattr(memory, "_in_backward_rows", lambda *_: {"a": rows["scanned, clip + sgd"]})
+    memory.main(["--in-backward", "--jobs=1", "--json", str(tmp_path / "out.json")])
+    found = json.loads((tmp_path / "out.json").read_text())["in_backward_bytes"]["a"]
+    assert list(found) == ["optax", "in_backward"]
+    assert 0 < found["in_backward"] != found["optax"]
+
+
+def test_only_the_last_contestant_repeats_the_backward_pass_for_a_clip():
+    model = dataclasses.replace(cases._SCANNED_LLAMA, layers=2, vocabulary=50, width=256, tokens=8)
+    case, scans = cases.CASES["in-backward-clip"], {}
+    for name, (library, wrap) in cases._ways_in(case.contestants).items():
+        tx = case.optimizer(library)
+        text = jax.jit(wrap(model.step(tx))).lower(*model.types(tx)).as_text()
+        scans[name] = text.count("stablehlo.while")
+    assert scans == {"optax": 2, "fuse_fn": 2, "in_backward": 3}
 
 
 def test_the_scanned_llama_learns_with_muon_as_with_optaxs(monkeypatch, capsys):

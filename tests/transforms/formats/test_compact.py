@@ -219,6 +219,7 @@ OPTIMIZERS = {
     "rmsprop": lambda lib: lib.rmsprop(0.1, momentum=0.9),
     "corrected rmsprop": lambda lib: lib.rmsprop(0.1, bias_correction=True),
     "muon": lambda lib: getattr(lib, "contrib", lib).muon(0.1),
+    "normuon": lambda _: jaxfused.normuon(0.1),
     "adabelief": lambda _: optax.adabelief(0.1),
     "injected": lambda _: optax.inject_hyperparams(optax.adamw)(0.1),
 }
@@ -232,6 +233,14 @@ def test_each_known_state_is_compacted_and_follows_optax(kernels, name):
     assert distance(*jax.tree.leaves((new, expected, params))) < (0.2 if name == "lion" else 0.08)
     wide = [x for x in jax.tree.leaves(state) if x.size == 4096 and x.dtype.itemsize > 1]
     assert len(wide) == (name == "adan")  # Its last gradient is no moment.
+
+
+def test_soap_beside_a_known_optimizer_keeps_its_whole_state():
+    params = dict.fromkeys("ab", jnp.ones((64, 64)))
+    tx = optax.partition({"a": optax.adam(0.1), "b": jaxfused.soap()}, {"a": "a", "b": "b"})
+    parts = compact(tx).init(params).inner_state.inner_states
+    assert parts["a"].inner_state[0].mu["a"].dtype == jnp.int8
+    ref.assert_same_bits(parts["b"], tx.init(params).inner_states["b"])
 
 
 def test_updates_have_the_parameters_dtypes_or_else_the_gradients():
@@ -259,6 +268,7 @@ STATE = optax.scale_by_adam().init(X)
         ),
         (lambda: compact(optax.sgd(0.1)).init(X), ValueError, "finds no moments"),
         (lambda: compact(jaxfused.amsgrad(0.1)).init(X), ValueError, "ScaleByAdamState"),
+        (lambda: compact(jaxfused.soap()).init(X), ValueError, "is SOAP.*`one_sided`"),
         (lambda: ADAM.update(X, STATE, X), TypeError, "to_compact"),
         (lambda: to_compact(optax.adam(0.1), X, STATE), ValueError, "`tx` holds no"),
         (lambda: to_compact(ADAM, X, (STATE,)), ValueError, r"`state.count` is missing"),

@@ -44,6 +44,16 @@ def test_a_run_switches_to_a_format_and_back_in_the_middle(wrap, error):
     assert distance(*(x["leaf0000"] for x in (exported[0], expected[0], params))) < error
 
 
+@pytest.mark.parametrize("moments", ["int8", "bfloat16"])
+def test_moments_that_init_makes_bfloat16_are_converted_to_it(moments):
+    (params, gradients), full = ref.problem([(1024, 6)]), optax.adam(0.1)
+    carry = ref.with_optax(full, params, gradients)
+    count, *wide = carry[1][0]
+    _, state = to_compact(jaxfused.compact(full, moments=moments), *carry)
+    expected = optax.ScaleByAdamState(count, *optax.tree.cast(wide, "bfloat16"))
+    ref.assert_same_bits(state.inner_state[0], expected)
+
+
 def test_a_tree_of_dtypes_says_how_each_parameter_is_stored():
     params, full = {"a": jnp.full(2, 0.1), "b": [jnp.full(2, 0.1)] * 2}, optax.adam(0.1)
     dtype = {"a": "float32", "b": jnp.float16}

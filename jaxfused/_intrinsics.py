@@ -78,14 +78,18 @@ def _position(shape: tuple[int, ...], sharding: NamedSharding | None) -> jax.Arr
     return sum(terms, jnp.uint32(0))
 
 
-def _once(bits: jax.Array) -> jax.Array:
+def _once(x: jax.Array) -> jax.Array:
+    if x.dtype != np.uint32:  # On a GPU, XLA skips the rounding of a float that is widened again.
+        return lax.reduce_precision(x.astype(np.float32), 8, jnp.finfo(x.dtype).nmant).astype(
+            x.dtype
+        )
     # JAX 0.10 ignores the barrier on a CPU, but repeats no division there.
-    return lax.optimization_barrier(bits // lax.optimization_barrier(np.uint32(1)))
+    return lax.optimization_barrier(x // lax.optimization_barrier(np.uint32(1)))
 
 
 _named_position = named("position", _position, static=(0, 1))
-# The identity on uint32, after which XLA has to keep the value. Otherwise it may compute it again
-# for each use, with other fused multiply-adds, and a weight's high and low bits would disagree.
+# The identity on uint32 and 16-bit floats, after which XLA has to keep the value. Otherwise it may
+# compute it again for each use, with other roundings, and a weight's high and low bits differ.
 once = named("once", _once)
 
 

@@ -8,7 +8,7 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import ArrayLike
 
-from jaxfused import _trees, fusion
+from jaxfused import _intrinsics, _trees, fusion
 from jaxfused._types import Leaf, Params, PyTree, State, Transformation, Updates
 from jaxfused.transforms.common import hyperparameters, precision
 
@@ -30,8 +30,11 @@ def _first_average(param: Leaf) -> Leaf:
 def _next_average(old: jax.Array, param: jax.Array, update: Leaf, share: ArrayLike) -> jax.Array:
     new = param
     if update is not None:
-        wide = precision.arithmetic_dtype(param.dtype, update.dtype)
-        new = (param.astype(wide) + update.astype(wide)).astype(param.dtype)
+        # As `optax.apply_updates` adds them, so that XLA finds one sum.
+        dtypes = param.dtype, update.dtype
+        common = precision.arithmetic_dtype(*dtypes) if len(set(dtypes)) > 1 else param.dtype
+        new = (param.astype(common) + update.astype(common)).astype(param.dtype)
+        new = _intrinsics.once(new) if new.dtype.itemsize == 2 else new
     # Not `decay * old + share * new`, whose rounded weights need not add up to 1.
     return old + jnp.asarray(share).astype(old.dtype) * (new.astype(old.dtype) - old)
 

@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxfused._types import Ref
 from jaxfused.internals import mosaic
 from jaxfused.pallas import devices
-from jaxfused.pallas.multi_tensor import memory, runs, strips, tile
+from jaxfused.pallas.multi_tensor import memory, runs, shortcuts, strips, tile
 from jaxfused.pallas.multi_tensor.memory import Address
 from jaxfused.pallas.multi_tensor.program import (
     LAYER,
@@ -154,7 +154,9 @@ def run(
     """
     tiling, tables = choose(program, grid), pack(program, grid, scalars)
     context = {"x64": jax.enable_x64.value, "for_export": for_export}
-    kernel = _lower(program, grid, tiling, padding, **context)
+    kernel = _lower(
+        shortcuts.taken(program) if tiling.ahead else program, grid, tiling, padding, **context
+    )
     fresh = [
         [jax.ShapeDtypeStruct((n // program.span(r),), program.dtype(r)) for n in grid.sizes]
         for r in program.buffers[len(arrays) :]

@@ -371,6 +371,46 @@ def library_call(name: str, *operands: jax.Array, tiling: Tiling) -> jax.Array:
     return call(*(spread(x, tiling) for x in operands))
 
 
+def assembly(
+    *operands: jax.Array, code: tuple[str, int], dtype: np.dtype, tiling: Tiling
+) -> jax.Array:
+    """PTX on tiles, with the number of neighbours that it takes at once.
+
+    Its operands are words of 32 bits: first the results, and then each tile's elements in turn.
+    """
+    text, count = code
+    results = count * dtype.itemsize // 4
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout(tiling),) * len(operands), return_type=_tile_type(dtype, tiling)
+    )
+    def call(_: object, *tiles: Fragments) -> Any:
+        i32, runs = ir.IntegerType.get_signless(32), tiling.vector // count
+        result_type = llvm.StructType.get_literal([i32] * results) if results > 1 else i32
+
+        def words(register: ir.Value) -> np.ndarray:
+            length = utils.bitwidth(register.type) // 32
+            all_words = _elements(llvm.bitcast(ir.VectorType.get((length,), i32), register))
+            return np.array(all_words, object).reshape(runs, -1)
+
+        def of_words(given: list[ir.Value]) -> list[ir.Value]:
+            kinds = ",".join(["=r"] * results + ["r"] * len(given))
+            x: Any = llvm.inline_asm(result_type, given, text, kinds)
+            return [llvm.extractvalue(i32, x, [i]) for i in range(results)] if results > 1 else [x]
+
+        def of_vectors(*registers: ir.Value) -> ir.Value:
+            made = [
+                x for run in np.hstack(list(map(words, registers))) for x in of_words(list(run))
+            ]
+            joined = vector.from_elements(ir.VectorType.get((len(made),), i32), made)
+            element = utils.dtype_to_ir_type(dtype)
+            return llvm.bitcast(ir.VectorType.get((tiling.vector,), element), joined)
+
+        return _tile(list(map(of_vectors, *(x.registers.flat for x in tiles))), dtype, tiling)
+
+    return call(*(spread(x, tiling) for x in operands))
+
+
 def spread(x: jax.Array, tiling: Tiling) -> jax.Array:
     """A scalar or a tile as a tile in `layout`; Pallas keeps uniform values in one register."""
     return plgpu.layout_cast(jnp.broadcast_to(x, (tiling.tile,)), layout(tiling))

@@ -25,7 +25,7 @@ FLOATS = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.fl
 INTEGERS = frozenset(map(np.dtype, (jnp.int32, jnp.uint32)))
 BOOLS = frozenset({np.dtype(bool)})
 NUMBERS = FLOATS | INTEGERS
-# These are only moved, and converted from and to other integers.
+# These are only moved, masked, and converted from and to other integers.
 CODES = frozenset(map(np.dtype, (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16)))
 STORABLE = NUMBERS | CODES  # Booleans live in registers only.
 DTYPES = STORABLE | BOOLS
@@ -135,7 +135,7 @@ for _p in lax.sqrt_p, lax.cbrt_p, lax.log1p_p, lax.expm1_p, lax.erf_p, lax.floor
 for _p in lax.sin_p, lax.cos_p, lax.tan_p, lax.atan2_p:
     register(_p, FLOATS, library=_p.name)
 for _p in lax.and_p, lax.or_p, lax.xor_p, lax.not_p:
-    register(_p, INTEGERS | BOOLS, getattr(lax, f"bitwise_{_p.name}"))
+    register(_p, INTEGERS | CODES | BOOLS, getattr(lax, f"bitwise_{_p.name}"))
 for _p in lax.shift_left_p, lax.shift_right_logical_p:
     register(_p, INTEGERS, functools.partial(_shift, _p.bind))
 for _p in lax.real_p, lax.imag_p, lax.conj_p, lax.complex_p, lax.reduce_precision_p:

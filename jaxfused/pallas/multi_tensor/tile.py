@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxfused.pallas.multi_tensor import memory, ops
+from jaxfused.pallas.multi_tensor import memory, ops, shortcuts
 from jaxfused.pallas.multi_tensor.memory import Access, Address
 from jaxfused.pallas.multi_tensor.program import Function, Grid, Operation, Program
 from jaxfused.pallas.multi_tensor.tiling import Tiling
@@ -86,6 +86,7 @@ def run(block: Block, window: Window, scalars: Sequence[jax.Array]) -> list[jax.
         for operation in ops.OPERATIONS.values()
         if operation.library
     }
+    overrides[shortcuts.ASSEMBLY] = functools.partial(memory.assembly, tiling=tiling)
     overrides[ops.GROUP_MAX] = lambda x: memory.fold_neighbours(x, "max", program.group, tiling)
     overrides[ops.POSITION] = lambda *scalars: ops.position(
         (window.offsets + window.start).astype(jnp.uint32), *scalars

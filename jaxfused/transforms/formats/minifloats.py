@@ -90,9 +90,10 @@ def encode(
     least = _least(scales, x)
     raised = lax.max(magnitude, bits_of(jnp.abs(x) * 0.5 + from_bits(least)) if signed else least)
     codes = jnp.minimum(shifted(raised - least, noise, _DROPPED) >> _DROPPED, most)
-    if signed:
-        codes |= (bits >> 24) & 0x80
-    return codes.astype(jnp.int8 if signed else jnp.uint8), scales.astype(jnp.uint8)
+    codes = codes.astype(jnp.int8 if signed else jnp.uint8)
+    if signed:  # In 8 bits, one instruction gives four codes their signs.
+        codes |= (bits >> 24).astype(jnp.int8) & np.int8(-128)
+    return codes, scales.astype(jnp.uint8)
 
 
 def without_plus_zero(codes: jax.Array, x: jax.Array) -> jax.Array:

@@ -1,9 +1,13 @@
 """`to_compact` and `from_compact`, for all formats."""
 
+import pathlib
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import serialization
 
 import jaxfused
 from jaxfused import from_compact, to_compact
@@ -52,6 +56,27 @@ def test_moments_that_init_makes_bfloat16_are_converted_to_it(moments):
     _, state = to_compact(jaxfused.compact(full, moments=moments), *carry)
     expected = optax.ScaleByAdamState(count, *optax.tree.cast(wide, "bfloat16"))
     ref.assert_same_bits(state.inner_state[0], expected)
+
+
+@pytest.mark.parametrize("library", ["msgpack", "eqx"])
+def test_a_converted_state_in_format_1_whose_moments_stayed_float32_goes_on(library):
+    full, params = optax.adam(0.1), jnp.ones(3)
+    tx, (_, wide) = (
+        jaxfused.compact(full, moments="bfloat16"),
+        full.update(params / 2, full.init(params)),
+    )
+    like = to_compact(tx, params, full.init(params))[1]
+    path = pathlib.Path(__file__).parents[2] / "fixtures" / f"converted_float32.{library}"
+    if library == "msgpack":
+        state, error = serialization.from_bytes(like, path.read_bytes()), 1e-5
+    else:
+
+        def cast(file, x):
+            return eqx.default_deserialise_filter_spec(file, x).astype(x.dtype)
+
+        state, error = eqx.tree_deserialise_leaves(path, like, cast), 2**-6
+    updates, state = jax.jit(tx.update)(-params, state, params)
+    ref.assert_close((updates, from_compact(params, state)[1]), full.update(-params, wide), error)
 
 
 def test_a_tree_of_dtypes_says_how_each_parameter_is_stored():

@@ -72,19 +72,28 @@ def test_scanned_layers_and_a_tied_embedding_need_optaxs_memory(model):
     assert ours.temporary_bytes < theirs.temporary_bytes + 1e6
 
 
-def lower_in_backward(devices, model, name):
+def lower_in_backward(devices, model, name, attention=None):
     tx = {
         "clip": workloads.clip_adamw(optax),
         "formats": jaxfused.stochastic_rounding(jaxfused.compact(jaxfused.adamw(1e-4))),
     }[name]
-    step = jaxfused.fuse_fn(functools.partial(llama.step, tx), in_backward=True)
+    step = functools.partial(llama.step, tx, attention=attention)
+    step = jaxfused.fuse_fn(step, in_backward=True)
     return jax.jit(step, donate_argnums=0).lower(*placed(model.types(tx), devices))
 
 
-@pytest.mark.parametrize(("scanned", "name"), [(True, "clip"), (True, "formats"), (False, "clip")])
-def test_in_backward_holds_under_half_of_the_gradients_and_copies_no_stack(scanned, name):
-    model = dataclasses.replace(MODEL, scanned=scanned)
+@pytest.mark.parametrize("name", ["clip", "formats"])
+def test_in_backward_holds_under_half_of_the_gradients_and_copies_no_stack(name):
+    model = dataclasses.replace(MODEL, scanned=True)
     compiled = compile_for("sm_90", lower_in_backward, model, name)
     assert compiled.kernels and not compiled.warnings
     assert compiled.temporary_bytes < 977e6 / 2
     assert not re.findall(r"\[8,\d{3,},\d{3,}\]\S* copy\(", compiled.text)
+
+
+def test_two_passes_over_unrolled_layers_hold_one_large_gradient_and_copy_no_weight():
+    compiled = compile_for("sm_90", lower_in_backward, llama.Llama(layers=4), "clip", "cudnn")
+    assert compiled.kernels and not compiled.warnings
+    # The embedding's gradient takes 131 MB, the logits and their gradient 33, and a layer 20.
+    assert compiled.temporary_bytes < 270e6
+    assert not re.findall(r"\[\d+,\d+\]\S* copy\(", compiled.text)

@@ -1,13 +1,13 @@
 """Repeats the backward pass of unrolled layers whose updates wait for a sum over all gradients.
 
-The first pass then feeds only the sum. Launches are cut as gradients arrive, so in both passes each
-gradient is freed at once.
+The first pass then feeds only the sum, and takes each gradient's share of it before it goes on. In
+the second, launches are cut as gradients arrive. So in both passes each gradient is freed at once.
 """
 
 from collections.abc import Sequence
 
 from jaxfused._types import Atom, Equation, Jaxpr, Operand
-from jaxfused.fusion.backward import program
+from jaxfused.fusion.backward import leftovers, program
 from jaxfused.fusion.finding import roles
 from jaxfused.internals import editing, jaxprs
 
@@ -46,6 +46,52 @@ class _Gradients:
         waits = not roles.is_model(eqn) and any(v in self.gate for v in operands)
         return [v for v in operands if waits and v in self.leaf and program.is_large(v)]
 
+    def sums_of(self, eqn: Equation) -> list[Atom]:
+        """The small results that it makes of one large gradient."""
+        if roles.is_model(eqn) or not any(map(program.is_large, eqn.invars)):
+            return []
+        return [v for v in eqn.outvars if v in self.leaf and not program.is_large(v)]
+
+
+def _is_backward_product(eqn: Equation) -> bool:
+    return eqn.primitive.name == "dot_general" and roles.is_backward(eqn)
+
+
+def _after_last_reads(closed: Jaxpr) -> Jaxpr:
+    """Lets a weight's gradient wait for the next product, which is the last to read that weight.
+
+    Otherwise an update could come before that product, so XLA would copy the weight.
+    """
+    jaxpr, gradients = closed.jaxpr, set(leftovers.gradients(closed.jaxpr))
+
+    def step(*args: Operand) -> list[Operand]:
+        values, just_made = program.Values.of(closed, args), list[Atom]()
+        for eqn in jaxpr.eqns:
+            values.run(eqn)
+            if just_made and _is_backward_product(eqn):
+                made, product = values.read(just_made), values.read(eqn.outvars)
+                with editing.named_as(eqn):
+                    for _ in range(2):  # XLA drops what only one barrier uses.
+                        made = program.barrier((made, product))[0]
+                values.update(zip(just_made, made, strict=True))
+            just_made = [v for v in eqn.outvars if v in gradients and v.aval.ndim > 1]
+        return values.read(jaxpr.outvars)
+
+    return program.traced(step, closed)
+
+
+def _with_early_sums(jaxpr: Jaxpr, gradients: _Gradients) -> list[Equation]:
+    """The equations. Those of the optimizer that wait for no sum follow their last operand."""
+    place: dict[Atom, int] = {}
+    places = []
+    for i, eqn in enumerate(jaxpr.eqns):
+        is_free = not roles.is_model(eqn) and not jaxprs.has_effects(eqn)
+        if is_free and gradients.gate.keys().isdisjoint(eqn.outvars):
+            i = max((place.get(v, 0) for v in editing.variables(eqn.invars)), default=0)
+        place.update(dict.fromkeys(eqn.outvars, i))
+        places.append(i)
+    return [jaxpr.eqns[i] for i in sorted(range(len(places)), key=places.__getitem__)]
+
 
 def _to_repeat(
     eqns: Sequence[Equation], wanted: Sequence[Atom], again: program.Values
@@ -63,9 +109,10 @@ def _to_repeat(
 
 def with_second_pass(closed: Jaxpr) -> Jaxpr | None:
     """None if nothing waits."""
-    jaxpr, gradients = closed.jaxpr, _Gradients(closed.jaxpr)
-    if not any(map(gradients.held_for, jaxpr.eqns)):
+    if not any(map(_Gradients(closed.jaxpr).held_for, closed.jaxpr.eqns)):
         return None
+    closed = _after_last_reads(closed)
+    jaxpr, gradients = closed.jaxpr, _Gradients(closed.jaxpr)
     repeatable = [x for x in jaxpr.eqns if not gradients.leaf.keys().isdisjoint(x.outvars)]
 
     def step(*args: Operand) -> list[Operand]:
@@ -83,7 +130,15 @@ def with_second_pass(closed: Jaxpr) -> Jaxpr | None:
                     operands, _ = program.barrier((operands, gate))
                 again.update(zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True))
 
-        for eqn in jaxpr.eqns:
+        sums: list[Atom] = []
+        for eqn in _with_early_sums(jaxpr, gradients):
+            # This pass frees no activation, so XLA would put the sums off and keep their operands.
+            if sums and _is_backward_product(eqn):
+                cotangents = (v for v in editing.variables(eqn.invars) if v in gradients.leaf)
+                tied, sums = [*sums, *cotangents], []
+                with editing.named_as(eqn):
+                    values.update(zip(tied, program.barrier(values.read(tied)), strict=True))
+            sums += gradients.sums_of(eqn)
             if held := gradients.held_for(eqn):
                 waiting = next(v for v in editing.variables(eqn.invars) if v in gradients.gate)
                 for earlier in _to_repeat(repeatable, held, again):

@@ -72,13 +72,12 @@ def test_scanned_layers_and_a_tied_embedding_need_optaxs_memory(model):
     assert ours.temporary_bytes < theirs.temporary_bytes + 1e6
 
 
-def lower_in_backward(devices, model, name, attention=None):
+def lower_in_backward(devices, model, name):
     tx = {
         "clip": workloads.clip_adamw(optax),
         "formats": jaxfused.stochastic_rounding(jaxfused.compact(jaxfused.adamw(1e-4))),
     }[name]
-    step = functools.partial(llama.step, tx, attention=attention)
-    step = jaxfused.fuse_fn(step, in_backward=True)
+    step = jaxfused.fuse_fn(functools.partial(llama.step, tx), in_backward=True)
     return jax.jit(step, donate_argnums=0).lower(*placed(model.types(tx), devices))
 
 
@@ -92,8 +91,8 @@ def test_in_backward_holds_under_half_of_the_gradients_and_copies_no_stack(name)
 
 
 def test_two_passes_over_unrolled_layers_hold_one_large_gradient_and_copy_no_weight():
-    compiled = compile_for("sm_90", lower_in_backward, llama.Llama(layers=4), "clip", "cudnn")
+    compiled = compile_for("sm_90", lower_in_backward, llama.Llama(layers=8), "clip")
     assert compiled.kernels and not compiled.warnings
-    # The embedding's gradient takes 131 MB, the logits and their gradient 33, and a layer 20.
-    assert compiled.temporary_bytes < 270e6
+    # The embedding's gradient takes 131 MB, the logits and theirs 33, and each layer about 33.
+    assert compiled.temporary_bytes < 470e6
     assert not re.findall(r"\[\d+,\d+\]\S* copy\(", compiled.text)

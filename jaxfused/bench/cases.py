@@ -127,13 +127,14 @@ def _ways_in(contestants: Sequence[str]) -> dict[str, tuple[Any, Callable[[Any],
 
 @dataclasses.dataclass
 class LoopCase:
-    """A whole train step in a loop. Its outcome is the fall of the loss in the first five."""
+    """A whole train step. Its outcome is the fall of the loss in the first five."""
 
     training: Callable[[Any], perceptrons.Training]
     optimizer: Callable[[Any], Any] = workloads.clip_adamw
     needs: str | None = None
     slowness: int = 1
     contestants: Sequence[str] = _NAMES
+    loop: bool = True  # If not, each step is a call of its own.
 
     compiles_alone = True
     tolerance = 0.05
@@ -147,7 +148,8 @@ class LoopCase:
             step, state, inputs = self.training(self.optimizer(library))
             loss = jnp.zeros(inputs.shape[:-2])
             self._args[name] = args = (state, jnp.int32(0), loss, loss + 0), inputs
-            programs[name] = Program(_keeping_loss(wrap(step)), args, steps, loop=True, donate=True)
+            step = _keeping_loss(wrap(step))
+            programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
         return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
@@ -271,8 +273,11 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
         llama.Llama(layers=8).training, workloads.plain_adamw, contestants=_ONE_LINE
     ),
     "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
+    # In a loop of steps XLA copies some stacks, which would slow only the peers.
     **{
-        name: LoopCase(_SCANNED_LLAMA.training, optimizer, slowness=20, contestants=_IN_BACKWARD)
+        name: LoopCase(
+            _SCANNED_LLAMA.training, optimizer, slowness=20, contestants=_IN_BACKWARD, loop=False
+        )
         for name, optimizer in [
             ("in-backward", workloads.plain_adamw),
             ("in-backward-clip", workloads.clip_adamw),

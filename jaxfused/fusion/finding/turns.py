@@ -24,11 +24,12 @@ def _turns(scope: Scope, members: Set[Step]) -> list[tuple[list[Step], list[Step
         turn[step] = max(waits, default=0)
         if Content.EFFECT in step.content:
             turn[step] = last_effect = max(turn[step], last_effect)
+    uniform = {v for x in members if all(size(v) <= 1 for v in x.operands) for v in x.results}
     # `b1 * m` could be done at once, but would then be stored until its gradient is there.
     for step in reversed(scope.steps):
         users = list(scope.users_of(step))
         is_inner = step in members and scope.outputs.isdisjoint(step.results)
-        is_unary = len({v for v in step.operands if size(v) > 1}) <= 1
+        is_unary = len({v for v in step.operands if size(v) > 1} - uniform) <= 1
         if is_inner and is_unary and users and all(user in members for user in users):
             turn[step] = min(turn[user] for user in users)
     turns: list[tuple[list[Step], list[Step]]] = [([], []) for _ in range(max(turn.values()) + 1)]

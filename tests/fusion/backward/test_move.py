@@ -340,6 +340,16 @@ def test_explain_counts_the_copies_of_layers_on_a_later_axis():
     assert "Copies of layers move 0.59 MB more" in str(found)
 
 
+def test_two_passes_over_unrolled_layers_store_no_copy_of_the_parameters():
+    """optax's LAMB masks each parameter for its norm, which needs nothing of the second pass."""
+    tx = optax.chain(optax.clip_by_global_norm(0.1), optax.lamb(0.01))
+    step = jax.jit(in_backward(train_step(tx, layered.unrolled)), donate_argnums=(0, 1))
+    params = layered.parameters(unrolled=True)
+    found = jaxfused.explain(step, params, tx.init(params), TOKENS)
+    assert all(x.in_place == len(x.writes) for x in found.launches)
+    assert found.on_kernels == found.updated == optax.tree.size(params)
+
+
 def over_microbatches(body, add):
     def step(params, state, tokens):
         grad = jax.grad(layered.loss_with(body))

@@ -75,6 +75,10 @@ SUMS_IN_COND = (
     "would keep XLA from merging the branches."
 )
 IN_A_LOOP = "Launches in the backward `scan` run once for each layer, and count for all."
+SPLIT_BY_LAYER = (
+    "`in_backward=True` cannot update a stack of shape {} whose layers lie on different devices, "
+    "since XLA would gather it in every turn of the loop. Shard it along another axis."
+)
 PASSES = "The backward pass runs {} times, since the updates wait for a sum over all layers."
 HIDDEN_CAST = (
     "A gradient is widened inside a nested `jit` or `remat`, so the wide copy reaches memory. "

@@ -7,7 +7,7 @@ the new stacks, so that every pass reads the old ones.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 from jaxfused._types import Atom, Equation, Jaxpr
 from jaxfused.fusion.backward import layers, program
@@ -182,8 +182,29 @@ class Flow:
                 raise program.refusal(
                     f"the update reads a stack of shape {value.aval.shape} that "
                     f"`{self.maker[value].primitive.name}` makes for all layers at once. That may "
-                    "be noise, or the gradient of another microbatch."
+                    "be noise, or the gradient of another microbatch or of another scan."
                 )
+
+    def _distances(self, result: Atom) -> dict[Atom, int]:
+        """In operations, to each array that the optimizer makes a result from."""
+        found, todo = {result: 0}, collections.deque([result])
+        while todo:
+            eqn = self.maker.get(value := todo.popleft())
+            for v in editing.variables(eqn.invars) if eqn and not roles.is_model(eqn) else ():
+                if v not in found and size(v) >= size(result):
+                    found[v] = found[value] + 1
+                    todo.append(v)
+        return found
+
+    def _former_values(self, results: Sequence[Atom], inputs: Set[Atom]) -> set[Atom]:
+        """Weights, and for any other result its nearest input. So not one that is only read."""
+        weights = program.ancestors(self._jaxpr.eqns, self.scan.invars)
+        pairs = [(n, x, v) for x in results for v, n in self._distances(x).items() if v in inputs]
+        former: dict[Atom, Atom] = {}
+        for _, result, v in sorted(pairs, key=lambda x: (x[2] not in weights, x[0])):
+            if v not in former.values():
+                former.setdefault(result, v)
+        return set(former.values())
 
     def _overwritten(self, results: Sequence[Atom]) -> dict[Atom, Atom]:
         """Any input of its type would do, but JAX pairs donated arguments and results in order."""
@@ -203,6 +224,7 @@ class Flow:
             # A bare gradient may only take the place of an array that nothing reads.
             may_take_any = renewed.issuperset(own)
             fit = [v for v in free if v in read or v not in self.used or may_take_any]
-            chosen = set(sorted(fit, key=lambda v: v not in read)[: len(own)])
+            former = self._former_values(own, set(fit)) if len(fit) > len(own) else set()
+            chosen = set(sorted(fit, key=lambda v: (v not in read, v not in former))[: len(own)])
             pairs.update(zip(own, (v for v in free if v in chosen), strict=False))
         return pairs

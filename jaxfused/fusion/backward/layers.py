@@ -161,6 +161,10 @@ def on_one(
     name, params, axis = _intrinsics.name_of(eqn), dict(eqn.params), split.results[-1]
     if name == "once":
         return [_intrinsics.once(*operands)]
+    if name == "transpose":  # Kernels take a reshape, and `vmap` moves its axis past the layers.
+        shape, order = jnp.shape(operands[0]), params["permutation"]
+        if (moved := [i for i in order if shape[i] > 1]) == sorted(moved):
+            return [jnp.reshape(operands[0], [shape[i] for i in order])]
     if axis is not None:
         if _is_position(eqn):
             return [_intrinsics.position_in_block(operands[0], axis, layers, number)]

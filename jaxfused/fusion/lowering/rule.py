@@ -12,7 +12,7 @@ from jaxfused.fusion import report, watch
 from jaxfused.fusion.lowering import arrivals, auto_sharding, donation, order
 from jaxfused.fusion.lowering.execute import execute
 from jaxfused.fusion.matrices.primitive import matrices_p
-from jaxfused.fusion.planning import census, classify, plan
+from jaxfused.fusion.planning import census, classify, plan, shards
 from jaxfused.fusion.planning.graph import Graph, Kind
 from jaxfused.fusion.primitive import fused_p, impose
 from jaxfused.fusion.route import Route
@@ -121,8 +121,18 @@ def _warn_if_most_is_missed(
         report.add_note(ctx, message, warning=True)
 
 
+def _refuse_split_layers(chosen: plan.Plan, placement: shards.Placement | None) -> None:
+    """Only now is that known on an Auto mesh. A small stack costs little to gather."""
+    stack = max(chosen.stacks, key=lambda x: x.layer.size, default=None)
+    if stack and stack.read and placement and (hint := placement.hints[stack.position]):
+        whole, layer = stack.read.inputs[0].aval.shape, stack.layer.aval.shape
+        split = shards.dimensions(hint.sharding, len(whole))
+        if any(axes and a != b for axes, a, b in zip(split, whole, layer, strict=True)):
+            raise ValueError(report.SPLIT_BY_LAYER.format(whole))
+
+
 def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> None:
-    counted = census.take(chosen.graph)
+    counted = census.Census._make(n * route.layers for n in census.take(chosen.graph))
     if not route.is_forced:
         _warn_if_most_is_missed(ctx, chosen.graph, counted)
     for_dtype, for_operation = classify.left_to_xla(chosen.graph)
@@ -135,7 +145,7 @@ def _report(ctx: mlir.LoweringRuleContext, chosen: plan.Plan, route: Route) -> N
     written = (sum(sum(x.sizes) for x in launches) for launches in updating)
     with report.editing(ctx) as record:
         record.parameters += max(written) * route.layers
-        record.updated += counted.on_kernels * route.layers
+        record.updated += counted.on_kernels
         record.bytes_copied += chosen.bytes_copied * route.layers
 
 
@@ -179,10 +189,11 @@ def _lower(
     miss = _miss(around, jaxpr, route)
     if miss and not forced:
         return plain(miss)
-    arrived = arrivals.find(ctx, around)
-    where = donation.find(around), arrived, auto_sharding.find(ctx, around)
+    arrived, placement = arrivals.find(ctx, around), auto_sharding.find(ctx, around)
+    where = donation.find(around), arrived, placement
     chosen = plan.make(jaxpr, *where, always_launch=forced, members=route.members)
     if any(node.kind is Kind.UNPLACED for node in chosen.graph.nodes):
+        _refuse_split_layers(chosen, placement)
         if not forced and route.layers > 1 and not any(census.take(chosen.graph)):
             return plain()  # In a pass that only sums, no parameter shows a gradient's sharding.
         if forced or not chosen.launches:

@@ -60,10 +60,12 @@ def scale_limits(squares: jax.Array, old_scales: jax.Array) -> jax.Array:
     # In wrapping arithmetic, one maximum finds either: the largest under the top, or the smallest
     # above zero.
     top = jnp.where(is_new, _intrinsics.group_max(bits, group), 0)
-    sign = jnp.where(is_new, np.uint32(1), np.uint32(2**32 - 1))
+    # Outside `jax.set_mesh`, a choice between two numbers would lose the sharding.
+    new = is_new.astype(jnp.uint32)
+    sign = 2 * new - 1
     turned = bits * _intrinsics.repeat_like(sign, bits) - _intrinsics.repeat_like(top, bits)
     found = (_intrinsics.group_max(turned, group) * sign + top) >> _MANTISSA
-    room = jnp.where(is_new, np.uint32(_reach(False) - _FIRST_GROWTH), np.uint32(_ROOM_BELOW))
+    room = _ROOM_BELOW - new * (_ROOM_BELOW - (_reach(False) - _FIRST_GROWTH))
     return jnp.where(found == 0, 255, jnp.maximum(old + _GROWTH + room, found) - room)
 
 

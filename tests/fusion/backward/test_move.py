@@ -13,6 +13,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfused
+from jaxfused.fusion.backward import program, stacks
+from jaxfused.fusion.backward.flatten import Flattener
+from jaxfused.fusion.backward.flow import Flow
 from tests.support import layered, meshes
 from tests.support import references as ref
 from tests.support.layered import HIDDEN, LAYERS, TOKENS, WIDTH, in_backward, scanned, train_step
@@ -245,6 +248,24 @@ def test_fsdp(emulated, kind):
         check(step, args, 2, run=run)
 
 
+@pytest.mark.parametrize("wrap", [jaxfused.fuse_fn, in_backward])
+def test_8_bit_moments_keep_the_kernels_on_an_explicit_mesh_that_is_not_set(wrap):
+    mesh, tx = meshes.line(kind=AxisType.Explicit), jaxfused.compact(adam(jaxfused))
+    params = jax.device_put(jnp.ones((LAYERS, 64, 64)), NamedSharding(mesh, P(None, "x")))
+    with jax.set_mesh(mesh):
+        state = tx.init(params)
+
+    def step(params, state):
+        grads = jax.grad(lambda w: lax.scan(lambda x, w: (x * jnp.sum(w**2), None), one, w)[0])
+        updates, state = tx.update(grads(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    one = jax.device_put(jnp.ones(()), NamedSharding(mesh, P()))
+    found = jaxfused.explain(jax.jit(wrap(step), donate_argnums=(0, 1)), params, state)
+    assert found.on_kernels == params.size
+    assert "plain XLA" not in " ".join(found.not_fused)
+
+
 def test_data_parallel_shard_map():
     def local(params, state, tokens):
         grads = jax.grad(lambda p: lax.pmean(layered.loss_with(scanned)(p, tokens), "x"))(params)
@@ -338,6 +359,33 @@ def test_explain_counts_the_copies_of_layers_on_a_later_axis():
     assert found.bytes_copied == 48 * optax.tree.size(params["layers"])
     assert found.bytes_per_parameter == pytest.approx(28 + found.bytes_copied / found.parameters)
     assert "Copies of layers move 0.59 MB more" in str(found)
+
+
+def test_under_a_vmap_inside_the_step_the_kernels_update_every_member():
+    params = jax.tree.map(lambda x: jnp.stack([x, -x]), PARAMS)
+    step = jax.vmap(train_step(adam()), (0, 0, None))
+    args = params, jax.vmap(adam().init)(params), TOKENS
+    found = jaxfused.explain(jax.jit(in_backward(step), donate_argnums=(0, 1)), *args)
+    assert found.on_kernels == optax.tree.size(params)
+    ref.assert_close(jax.jit(in_backward(step))(*args), jax.jit(step)(*args), 2e-5)
+
+
+@pytest.mark.parametrize("where", ["gradients", "updates", "parameters"])
+def test_a_tree_that_is_only_read_is_not_overwritten(where):
+    """XLA would copy it, and then every stack after it."""
+
+    def step(anchor, params, state):
+        def pulled(tree, name):
+            return optax.incremental_update(anchor, tree, 0.1) if name == where else tree
+
+        grads = pulled(jax.grad(layered.loss_with(scanned))(params, TOKENS), "gradients")
+        updates, state = adam().update(grads, state, params)
+        return pulled(optax.apply_updates(params, pulled(updates, "updates")), "parameters"), state
+
+    jaxpr = jax.make_jaxpr(step)(PARAMS, PARAMS, adam().init(PARAMS))
+    flat = program.traced(functools.partial(Flattener(None), jaxpr), jaxpr).jaxpr
+    replaced = Flow(flat, *stacks.first(flat)).stored.values()
+    assert set(replaced) == {v for v in flat.invars[4:] if v.aval.shape[:1] == (LAYERS,)}
 
 
 def test_two_passes_over_unrolled_layers_store_no_copy_of_the_parameters():
@@ -448,6 +496,13 @@ def test_layers_on_different_devices_of_an_explicit_mesh_are_refused():
     with jax.set_mesh(mesh), pytest.raises(ValueError, match="`scan` makes most"):
         params = PARAMS | {"layers": jax.device_put(PARAMS["layers"], P("x"))}
         jax.eval_shape(in_backward(step), params, adam().init(params), TOKENS)
+
+
+def test_layers_on_different_devices_of_an_auto_mesh_are_refused(emulated):
+    sharding = NamedSharding(meshes.line(jax.devices("cpu")[:LAYERS], AxisType.Auto), P("x"))
+    params = PARAMS | {"layers": jax.device_put(PARAMS["layers"], sharding)}
+    with pytest.raises(ValueError, match="layers lie on different devices"):
+        jax.jit(in_backward(train_step(adam()))).lower(params, adam().init(params), TOKENS)
 
 
 def in_chunks(x):

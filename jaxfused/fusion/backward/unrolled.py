@@ -6,7 +6,9 @@ the second, launches are cut as gradients arrive. So in both passes each gradien
 
 from collections.abc import Sequence
 
-from jaxfused._types import Atom, Equation, Jaxpr, Operand
+import jax.numpy as jnp
+
+from jaxfused._types import Atom, Equation, Jaxpr, Operand, PyTree
 from jaxfused.fusion.backward import leftovers, program
 from jaxfused.fusion.finding import roles
 from jaxfused.internals import editing, jaxprs
@@ -107,12 +109,31 @@ def _to_repeat(
     return found[::-1]
 
 
+def _cheap_activations(eqns: Sequence[Equation]) -> dict[Atom, Equation]:
+    """Elementwise products, such as a gated unit's, whose factors the backward pass keeps too."""
+    kept = {v for eqn in filter(roles.is_backward, eqns) for v in editing.variables(eqn.invars)}
+    forward = (x for x in eqns if roles.is_model(x) and not roles.is_backward(x))
+    return {
+        eqn.outvars[0]: eqn
+        for eqn in forward
+        if eqn.primitive.name == "mul" and kept.issuperset(editing.variables(eqn.invars))
+    }
+
+
+def _made_again(eqn: Equation, operands: Sequence[Operand], after: PyTree) -> Operand:
+    """A factor of one, which XLA cannot see, keeps it from reusing the forward pass's result."""
+    with editing.named_as(eqn):
+        one, _ = program.barrier((jnp.ones((), eqn.invars[0].aval.dtype), after))
+        return jaxprs.bind(eqn, [operands[0] * one, operands[1]])[0]
+
+
 def with_second_pass(closed: Jaxpr) -> Jaxpr | None:
     """None if nothing waits."""
     if not any(map(_Gradients(closed.jaxpr).held_for, closed.jaxpr.eqns)):
         return None
     closed = _after_last_reads(closed)
     jaxpr, gradients = closed.jaxpr, _Gradients(closed.jaxpr)
+    cheap = _cheap_activations(jaxpr.eqns)
     repeatable = [x for x in jaxpr.eqns if not gradients.leaf.keys().isdisjoint(x.outvars)]
 
     def step(*args: Operand) -> list[Operand]:
@@ -123,8 +144,12 @@ def with_second_pass(closed: Jaxpr) -> Jaxpr | None:
             return [again.get(v, x) if editing.is_variable(v) else x for v, x in pairs]
 
         def repeat(eqn: Equation, gate: Operand) -> None:
-            operands = operands_of(eqn)
-            starts_the_pass = again.keys().isdisjoint(editing.variables(eqn.invars))
+            read = editing.variables(eqn.invars)
+            if (cotangents := [again[v] for v in read if v in again]) and _is_backward_product(eqn):
+                # The first pass can then free these, before it makes an embedding's gradient.
+                for v in (v for v in read if v in cheap and v not in again):
+                    again[v] = _made_again(cheap[v], operands_of(cheap[v]), cotangents)
+            operands, starts_the_pass = operands_of(eqn), not cotangents
             with editing.named_as(eqn):
                 if starts_the_pass and not roles.is_zeros(eqn):  # Or XLA merges the passes.
                     operands, _ = program.barrier((operands, gate))

@@ -16,7 +16,7 @@ from jaxfused.bench import trees
 from jaxfused.fusion.matrices import rounds
 
 DOCS = pathlib.Path(__file__).parent
-PAGES = DOCS / "performance.md", DOCS / "in-backward.md", DOCS.parent / "README.md"
+PAGES = [DOCS / f"{x}.md" for x in ("performance", "whole-step", "in-backward", "../README")]
 CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
 _PEERS = "optax", "torch"
 _OTHER_RESULTS = "seconds", "temporary_bytes", "in_backward_bytes", "largest"
@@ -116,6 +116,14 @@ def backward_memory(cases: Cases, _: Sequence[str]) -> Rows:
         yield {"Step": name, **_megabytes(sizes)}
 
 
+def one_line_speed(cases: Cases, names: Sequence[str]) -> Rows:
+    for name in names:
+        results = cases[name]["contestants"]
+        extra = results["fuse_fn"]["median_ms"] / results["jaxfused"]["median_ms"] - 1
+        sizes = {f"Temporary, {x}": results[x]["temporary_bytes"] for x in ("optax", "fuse_fn")}
+        yield {"Case": f"`{name}`", "Against changed names": f"{extra:+.1%}", **_megabytes(sizes)}
+
+
 def backward_speed(cases: Cases, names: Sequence[str]) -> Rows:
     for name in names:
         results = cases[name]["contestants"]
@@ -187,7 +195,8 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
     tables = speed, lost, contestants, temporary, unrolled, compiling, sharing
-    kinds = {kind.__name__: kind for kind in (*tables, backward_memory, backward_speed, largest)}
+    of_fuse_fn = one_line_speed, backward_memory, backward_speed, largest
+    kinds = {kind.__name__: kind for kind in (*tables, *of_fuse_fn)}
 
     def fill(match: re.Match[str]) -> str:
         comment, card, kind, names = match.groups()

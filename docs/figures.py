@@ -16,12 +16,16 @@ from jaxfused.bench import trees
 from jaxfused.fusion.matrices import rounds
 
 DOCS = pathlib.Path(__file__).parent
-PAGES = [DOCS / f"{x}.md" for x in ("performance", "whole-step", "in-backward", "../README")]
 CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
 _PEERS = "optax", "torch"
 _OTHER_RESULTS = "seconds", "temporary_bytes", "in_backward_bytes", "largest"
 _STEADY = 0.02  # A range of the rounds is shown only if it is a larger share of their median.
 _TABLE = re.compile(r"(<!-- (?:(\w+)/)?(\w+)([^>]*) -->\n)(?:\|.*\n)*")
+PAGES = [
+    page
+    for page in (DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md")))
+    if _TABLE.search(page.read_text())
+]
 
 Cases = dict[str, Any]
 Rows = Iterator[dict[str, str]]

@@ -1,5 +1,4 @@
 import json
-import re
 import runpy
 
 import pytest
@@ -18,7 +17,6 @@ def case(**medians):
 @pytest.mark.parametrize("page", FIGURES["PAGES"], ids=lambda page: page.name)
 def test_the_docs_show_the_saved_results(page):
     text = page.read_text()
-    assert re.search(r"<!-- \w*speed", text)
     assert FIGURES["filled"](text, FIGURES["saved"]()) == text
 
 

@@ -13,11 +13,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxfused.bench import trees
+from jaxfused.bench.workloads import OPTAX_SETUPS
 from jaxfused.fusion.matrices import rounds
 
 DOCS = pathlib.Path(__file__).parent
 CHART = {"gpt2": "GPT-2", "resnet50": "ResNet-50", "lora": "LoRA", "llama": "Llama"}
-_PEERS = "optax", "torch"
+_PEERS = *OPTAX_SETUPS, "torch"
 _OTHER_RESULTS = "seconds", "temporary_bytes", "in_backward_bytes", "largest"
 _STEADY = 0.02  # A range of the rounds is shown only if it is a larger share of their median.
 _TABLE = re.compile(r"(<!-- (?:(\w+)/)?(\w+)([^>]*) -->\n)(?:\|.*\n)*")
@@ -55,7 +56,13 @@ def _time(result: dict[str, float] | None) -> str:
     return f"{median_ms:.3f}" + (f" ({spread:.0%})" if spread > _STEADY else "")
 
 
+def _setups_ms(case: dict[str, Any]) -> list[float]:
+    """The time of each set-up of optax that took part."""
+    return [x["median_ms"] for who, x in case["contestants"].items() if who in OPTAX_SETUPS]
+
+
 def speed(cases: Cases, names: Sequence[str]) -> Rows:
+    has_setups = any(len(_setups_ms(cases[name])) > 1 for name in names)
     for name in names:
         case = cases[name]
         results, floor_ms = case["contestants"], case.get("floor_ms", 0)
@@ -67,6 +74,7 @@ def speed(cases: Cases, names: Sequence[str]) -> Rows:
             "Floor": f"{floor_ms:.3f}" if has_floor else "",
             "Share of the floor": f"{floor_ms / ours_ms:.1%}" if has_floor else "",
             "Against optax": f"{results['optax']['median_ms'] / ours_ms:.2f}x",
+            "Against its best": f"{min(_setups_ms(case)) / ours_ms:.2f}x" if has_setups else "",
             "Bytes (peak)": f"{memory['stored']:.2f} ({memory['peak']:.2f})" if memory else "",
         }
 
@@ -214,9 +222,16 @@ def draw(cases: Cases, path: pathlib.Path) -> None:
 
     figure = Figure((9, 2.8), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, len(CHART)), CHART.items(), strict=True):
-        shown = *_PEERS, "jaxfused"
-        times_ms = [cases[name]["contestants"][who]["median_ms"] for who in shown]
-        axes.bar_label(axes.bar(shown, times_ms, color=["0.55", "0.75", "C0"]), fmt="%.2f")
+        results, setups_ms = cases[name]["contestants"], _setups_ms(cases[name])
+        bars = [
+            ("optax", results["optax"]["median_ms"], "0.55"),
+            *([("its best", min(setups_ms), "0.55")] if len(setups_ms) > 1 else []),
+            ("torch", results["torch"]["median_ms"], "0.75"),
+            ("jaxfused", results["jaxfused"]["median_ms"], "C0"),
+        ]
+        labels, times_ms, colors = zip(*bars, strict=True)
+        axes.bar_label(axes.bar(labels, times_ms, color=colors), fmt="%.2f")
+        axes.tick_params(labelsize="small")
         axes.axhline(cases[name]["floor_ms"], color="black", linestyle="--", linewidth=1)
         axes.set(title=title, yticks=[], ylim=(0, 1.15 * max(times_ms)))
         axes.spines[["left", "right", "top"]].set_visible(False)

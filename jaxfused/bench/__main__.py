@@ -1,62 +1,35 @@
 """Times jaxfused, optax and torch side by side, after checking that they agree."""
 
 import argparse
-import concurrent.futures
-import gc
+import dataclasses
+import functools
 import importlib.util
 import json
 import os
 import pathlib
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import optax
 
-import jaxfused
-from jaxfused.bench import timing, torch_peer
+from jaxfused.bench import measuring, workers, workloads
 from jaxfused.bench.cases import CASES
 
-
-@jax.jit
-def _squares(x: jax.Array, reference: jax.Array) -> jax.Array:
-    x, reference = x.astype(jnp.float32).reshape(reference.shape), reference.astype(jnp.float32)
-    return jnp.stack([jnp.sum((x - reference) ** 2), jnp.sum(reference**2)])
-
-
-def _distance(leaves: Sequence[jax.Array], reference: Sequence[jax.Array]) -> float:
-    apart, size = sum(map(_squares, leaves, reference), jnp.zeros(2))
-    return float(jnp.sqrt(apart / size))
-
-
-def _run_case(
-    name: str, programs: dict[str, timing.Program], steps: int, rounds: int
-) -> dict[str, Any]:
-    case = CASES[name]
-    contestants = case.enter(programs, steps)
-    for contestant in contestants.values():
-        contestant.advance(1)
-    reference = contestants["optax"].outcome()
-    distances = {who: _distance(c.outcome(), reference) for who, c in contestants.items()}
-    del reference
-    for who, distance in distances.items():
-        if not distance <= case.tolerance and who not in getattr(case, "unchecked", ()):
-            raise SystemExit(
-                f"{name}: {who} is {distance:.2g} from optax; {case.tolerance} is allowed."
-            )
-    results = timing.race(contestants, steps, rounds)
-    del contestants, contestant  # A case may measure memory for its facts.
-    for who, result in results.items():
-        result["distance_from_optax"] = distances[who]
-    return {**case.facts(programs), "contestants": results}
+_CARD = "the card"  # The task that comes before the cases.
+_MOST_JOBS = 16  # By default. Each process takes about 0.5 GB of the card for CUDA itself.
+_HEADER = (
+    f"{'case':48}  ms/step  spread  vs optax  vs its best  floor ms   GB/s  compile s   temp MB"
+)
 
 
 def _lines(name: str, result: dict[str, Any]) -> list[str]:
     def cell(value: float | None, spec: str, width: int, unit: float = 1) -> str:
         return ("-" if value is None else format(value / unit, spec)).rjust(width)
 
-    baseline_ms, floor_ms = result["contestants"]["optax"]["median_ms"], result.get("floor_ms")
+    results, floor_ms = result["contestants"], result.get("floor_ms")
+    plain_ms = results["optax"]["median_ms"]
+    best_ms = min(results[who]["median_ms"] for who in workloads.OPTAX_SETUPS if who in results)
     moves = [
         f"{'':30}{who} moves parameters, moments and gradients by: "
         + (", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "nothing")
@@ -68,18 +41,13 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
         for who, found in result.get("bytes_a_parameter", {}).items()
     ]
     return [
-        f"{name:30}{who:10}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
-        f"{baseline_ms / r['median_ms']:9.2f}x{cell(floor_ms, '.3f', 10)}"
+        f"{name:30}{who:18}{r['median_ms']:9.3f}{(r['max_ms'] - r['min_ms']) / r['median_ms']:8.1%}"
+        f"{plain_ms / r['median_ms']:9.2f}x{best_ms / r['median_ms']:12.2f}x"
+        f"{cell(floor_ms, '.3f', 10)}"
         f"{cell(result.get('floor_bytes'), '.0f', 7, r['median_ms'] * 1e6)}"
         f"{cell(r['compile_s'], '.1f', 11)}{cell(r['temporary_bytes'], '.2f', 10, 1e6)}"
-        for who, r in result["contestants"].items()
+        for who, r in results.items()
     ] + [*moves, *memory]
-
-
-def _steps(asked: int, case: Any) -> int:
-    """Of a round, in whole periods of an optimizer that has some."""
-    period = getattr(case, "period", 1)
-    return -(-asked // (case.slowness * period)) * period
 
 
 def _positive(text: str) -> int:
@@ -103,12 +71,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default=100,
         help="steps in a round (100); slow cases take a twentieth",
     )
-    parser.add_argument("--rounds", type=_positive, default=5, help="timed rounds (5)")
+    parser.add_argument("--rounds", type=_positive, default=3, help="timed rounds (3)")
     parser.add_argument(
         "--jobs",
         type=_positive,
-        default=os.cpu_count(),
-        help="programs compiled at once; 1 gives exact compile times",
+        default=min(os.cpu_count() or 1, _MOST_JOBS),
+        help="cases compiled at once, each in its own process; 1 gives exact compile times",
+    )
+    parser.add_argument(
+        "--tune-together",
+        action="store_true",
+        help="compile whole steps, Muon and SOAP at once too: much faster, but they disturb XLA's "
+        "autotuning for each other, so it may choose slower algorithms",
     )
     args = parser.parse_args(argv)
     if unknown := [name for name in args.cases if name not in CASES]:
@@ -125,38 +99,42 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs memory too.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Processes share the card.
     args = _parse(argv)
-    bandwidth = timing.bandwidth_bytes_per_s(args.steps, args.rounds)
-    versions = {module.__name__: module.__version__ for module in (jaxfused, jax, optax)}
-    report: dict[str, Any] = {
-        "device": jax.devices()[0].device_kind,
-        "versions": versions | {"torch": torch_peer.version()},
-        "bandwidth_bytes_per_s": bandwidth,
-        **{key: getattr(args, key) for key in ("steps", "rounds", "jobs")},
-        "cases": {},
-    }
-    print(report["device"], *(f"{k} {v}" for k, v in report["versions"].items() if v), sep=", ")
-    print(f"A plain elementwise pass moves {bandwidth / 1e9:.0f} GB/s. Compiling...", flush=True)
-    steps = {name: _steps(args.steps, CASES[name]) for name in args.cases}
-    programs = {n: CASES[n].lower(steps[n]) for n in args.cases if not CASES[n].compiles_alone}
-    with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(timing.Program.compile, [p for ps in programs.values() for p in ps.values()]))
-    print(f"{'case':40}  ms/step  spread  vs optax  floor ms   GB/s  compile s   temp MB")
-    for name in args.cases:
-        if name not in programs:
-            programs[name] = CASES[name].lower(steps[name])
-            for program in programs[name].values():
-                program.compile()
-        result = report["cases"][name] = _run_case(
-            name, programs.pop(name), steps[name], args.rounds
-        )
-        gc.collect()
-        if "floor_bytes" in result:
-            result["floor_ms"] = result["floor_bytes"] / bandwidth * 1e3
-        print(*_lines(name, result), sep="\n", flush=True)
+    settings = measuring.Settings(args.steps, args.rounds, args.jobs, args.tune_together)
+    report: dict[str, Any] = {}
+
+    def record(name: str, result: Any) -> None:
+        if name == _CARD:
+            if isinstance(result, workers.Failure):
+                raise SystemExit(f"The card could not be measured: {result.reason}")
+            report.update(result, **dataclasses.asdict(settings), cases={}, failed={})
+            versions = (f"{k} {v}" for k, v in result["versions"].items() if v)
+            lines = [
+                ", ".join([result["device"], *versions]),
+                f"A plain elementwise pass moves {result['bandwidth_bytes_per_s'] / 1e9:.0f} GB/s.",
+                _HEADER,
+            ]
+        elif isinstance(result, workers.Failure):
+            report["failed"][name] = result.reason
+            lines = [f"{name:30}failed: {result.reason}"]
+        else:
+            if "floor_bytes" in result:
+                result["floor_ms"] = result["floor_bytes"] / report["bandwidth_bytes_per_s"] * 1e3
+            report["cases"][name] = result
+            lines = _lines(name, result)
+        print(*lines, sep="\n", flush=True)
         if args.json:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+    print("Compiling...", flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        tasks = {_CARD: functools.partial(measuring.prepare_card, settings)}
+        for name in args.cases:
+            tasks[name] = functools.partial(measuring.prepare_case, name, settings, cache)
+        workers.take_turns(tasks, args.jobs, record)
+    if report["failed"]:
+        raise SystemExit(f"These cases failed: {', '.join(report['failed'])}.")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class TreeCase:
     dtype: str = "float32"
     donate: bool = True  # If not, each step is a call of its own, since a loop donates its carry.
 
-    compiles_alone = False
+    is_autotuned = False  # XLA times its matrix and convolution algorithms as it compiles.
     needs = None  # A package.
     slowness = 1  # A round has this many times fewer steps.
 
@@ -42,6 +42,14 @@ class TreeCase:
     def tolerance(self) -> float:
         """For the distance from optax, over its size. In bfloat16 optax rounds every operation."""
         return 1e-3 if self.dtype == "float32" else 0.2
+
+    @property
+    def torch(self) -> torch_peer.Peer | None:
+        return self.workload.torch if self.donate else None
+
+    def draw(self, seed: int) -> list[jax.Array]:
+        """The parameters have seed 0, and the gradients 1."""
+        return trees.draw(self.shapes(), self.dtype, seed)
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         parameter_bytes = sum(
@@ -58,7 +66,13 @@ class TreeCase:
         def lower(step: workloads.Step) -> Program:
             args = jax.eval_shape(step.init, params), params
             return Program(
-                step.run, args, steps, loop=self.donate, donate=self.donate, mode=step.mode
+                step.run,
+                args,
+                steps,
+                loop=self.donate,
+                donate=self.donate,
+                mode=step.mode,
+                compiler_options=step.compiler_options,
             )
 
         return {name: lower(step) for name, step in self.workload.steps().items()}
@@ -67,18 +81,15 @@ class TreeCase:
         return jax.tree.leaves(params)
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
-        draw = functools.partial(trees.draw, self.shapes(), self.dtype)
-        grads, contestants = draw(1), {}
+        grads, contestants = self.draw(1), {}
         for name, program in programs.items():
-            carry = self.workload.steps()[name].init(draw(0))
+            carry = self.workload.steps()[name].init(self.draw(0))
             contestants[name] = program.enter(carry, (grads,), lambda x: self.outcome(x[0], grads))
-        if self.donate and self.workload.torch and torch_peer.version():
-            contestants["torch"] = torch_peer.enter(self.workload.torch, draw(0), grads, steps)
         return contestants
 
 
 class MuonCase(TreeCase):
-    compiles_alone = True  # XLA times matrix algorithms as it compiles.
+    is_autotuned = True
     slowness = 20
     tolerance = 0.1  # Two of the contestants iterate in bfloat16.
 
@@ -86,7 +97,7 @@ class MuonCase(TreeCase):
 class SoapCase(TreeCase):
     """Any basis of a null space is right, so the results agree only in how far they descend."""
 
-    compiles_alone = True
+    is_autotuned = True
     slowness = 10
     period = soaps.PERIOD
     tolerance = 0.05
@@ -100,12 +111,13 @@ class EagerCase(TreeCase):
     """`update` and `apply_updates` outside `jit`."""
 
     slowness = 20
+    torch = None
 
     def lower(self, steps: int) -> dict[str, Program]:
         return {}
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
-        params, grads = (trees.draw(self.shapes(), self.dtype, seed) for seed in (0, 1))
+        params, grads = self.draw(0), self.draw(1)
         return {
             name: timing.calling(step.run, steps, step.init(params), (grads,), lambda x: x[0])
             for name, step in self.workload.steps().items()
@@ -136,28 +148,32 @@ class LoopCase:
     contestants: Sequence[str] = _NAMES
     loop: bool = True  # If not, each step is a call of its own.
 
-    compiles_alone = True
+    is_autotuned = True
     tolerance = 0.05
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         return {}
 
+    def _start(self, library: Any) -> tuple[jax.tree_util.Partial, PyTree, jax.Array]:
+        """The step, its carry and its inputs. As a `Partial`, a step can leave `eval_shape`."""
+        step, state, inputs = self.training(self.optimizer(library))
+        loss = jnp.zeros(inputs.shape[:-2])
+        return jax.tree_util.Partial(step), (state, jnp.int32(0), loss, loss + 0), inputs
+
     def lower(self, steps: int) -> dict[str, Program]:
-        self._args, programs = {}, {}
+        programs = {}
         for name, (library, wrap) in _ways_in(self.contestants).items():
-            step, state, inputs = self.training(self.optimizer(library))
-            loss = jnp.zeros(inputs.shape[:-2])
-            self._args[name] = args = (state, jnp.int32(0), loss, loss + 0), inputs
-            step = _keeping_loss(wrap(step))
+            step, *args = jax.eval_shape(functools.partial(self._start, library))
+            step = _keeping_loss(wrap(step.func))
             programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
         return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
-        args, self._args = self._args, {}
-        return {
-            name: programs[name].enter(carry, (inputs,), lambda carry: [carry[2] - carry[3]])
-            for name, (carry, inputs) in args.items()
-        }
+        contestants = {}
+        for name, (library, _) in _ways_in(self.contestants).items():
+            _, carry, inputs = self._start(library)
+            contestants[name] = programs[name].enter(carry, (inputs,), lambda x: [x[2] - x[3]])
+        return contestants
 
 
 def _keeping_loss(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -185,7 +201,7 @@ class TrainCase:
 
     needs = "flax"
     slowness = 1
-    compiles_alone = True  # XLA times matrix and convolution algorithms as it compiles.
+    is_autotuned = True
     tolerance = 0.02  # For `early_loss`.
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
@@ -200,28 +216,30 @@ class TrainCase:
         model, *self._batch = getattr(models, self.model)()
         variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
-        self._states, programs = {}, {}
+        self._starts, programs = {}, {}
         for name, (library, wrap) in _ways_in(self.contestants).items():
-            self._states[name] = state = models.start(model, variables, self.optimizer(library))
-            step, args = wrap(models.train_step), (state, *self._batch)
+            start = functools.partial(models.start, model, variables, self.optimizer(library))
+            self._starts[name] = start
+            step, args = wrap(models.train_step), (jax.eval_shape(start), *self._batch)
             programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
         return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         return {
-            name: program.enter(
-                self._states.pop(name), self._batch, lambda state: [state.early_loss]
-            )
+            name: program.enter(self._starts[name](), self._batch, lambda state: [state.early_loss])
             for name, program in programs.items()
         }
 
 
+# `lower` leaves the large arrays to `enter`, since a case then waits beside others for the card.
+Case = TreeCase | LoopCase | TrainCase | formats.FormatCase
+
 _SCANNED_LLAMA = llama.Llama(tokens=2048, texts=2, scanned=True, flash=True)
 _MUON_LLAMA = dataclasses.replace(_SCANNED_LLAMA, layers=16, vocabulary=128256, dtype="float32")
-CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
-    "gpt2": TreeCase(trees.gpt2),
-    "resnet50": TreeCase(trees.resnet50),
-    "lora": TreeCase(trees.lora),
+CASES: dict[str, Case] = {
+    "gpt2": TreeCase(trees.gpt2, workloads.WITH_ALL_SETUPS),
+    "resnet50": TreeCase(trees.resnet50, workloads.WITH_ALL_SETUPS),
+    "lora": TreeCase(trees.lora, workloads.WITH_ALL_SETUPS),
     "llama": TreeCase(trees.llama),
     "llama-not-donated": TreeCase(trees.llama, donate=False),
     **{f"llama-{name}": formats.FormatCase(trees.llama, name) for name in formats.NAMES},
@@ -230,14 +248,13 @@ CASES: dict[str, TreeCase | LoopCase | TrainCase | formats.FormatCase] = {
     "one-leaf-no-clip": TreeCase(trees.one_leaf, workloads.ADAMW),
     "gpt2-stacked": TreeCase(trees.gpt2_stacked),
     "gpt2-mixed": TreeCase(trees.gpt2, dtype="mixed"),
-    "gpt2-not-donated": TreeCase(trees.gpt2, donate=False),
-    "gpt2-eager": EagerCase(trees.gpt2),
+    "gpt2-not-donated": TreeCase(trees.gpt2, workloads.WITH_FLATTEN, donate=False),
+    "gpt2-eager": EagerCase(trees.gpt2, workloads.WITH_FLATTEN),
     "seeds": TreeCase(trees.seeds, workloads.OVER_SEEDS),
     "llama-logged-layers": TreeCase(trees.llama_stacked, workloads.LOGGED_LAYERS),
     "resnet50-unitwise": TreeCase(trees.resnet50, workloads.UNITWISE),
-    "mlp": TreeCase(trees.mlp),
-    "mlp-eager": EagerCase(trees.mlp),
-    "mlp-eager-lambda": EagerCase(trees.mlp, workloads.SCHEDULED),
+    "mlp": TreeCase(trees.mlp, workloads.WITH_ALL_SETUPS),
+    "mlp-eager": EagerCase(trees.mlp, workloads.WITH_FLATTEN),
     **{f"gpt2-{name}": TreeCase(trees.gpt2, workload) for name, workload in workloads.MORE.items()},
     **{
         f"mesh-{name}": TreeCase(trees.gpt2, workload)

@@ -1,9 +1,7 @@
 """The cases for bfloat16 parameters and gradients in each storage format, with their memory."""
 
-import concurrent.futures
 import dataclasses
 import functools
-import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +10,7 @@ import optax
 
 import jaxfused
 from jaxfused._types import PyTree
-from jaxfused.bench import trees, workloads
+from jaxfused.bench import trees, workers, workloads
 from jaxfused.bench.timing import Contestant, Program
 
 _FORMATS: dict[str, Callable[[Any], Any]] = {
@@ -54,21 +52,33 @@ class _Entry:
         return program.enter(self.step.init(params), (grads,), lambda carry: carry[0])
 
 
-def _peak_bytes(entry: _Entry) -> int:
-    """The most device memory in use, through `init` and two steps, less the gradients."""
+def _prepare_peak(entry: _Entry) -> Callable[[], int]:
     program = Program(entry.step.run, entry.types(), 2, loop=False, donate=True)
     program.compile()
-    entry.enter(program).advance(1)
-    return jax.devices()[0].memory_stats()["peak_bytes_in_use"] - _bytes(entry.types()[1])
+
+    def peak_bytes() -> int:
+        entry.enter(program).advance(1)
+        return jax.devices()[0].memory_stats()["peak_bytes_in_use"] - _bytes(entry.types()[1])
+
+    return peak_bytes
 
 
-@functools.cache
-def _peak(entry: _Entry) -> int | None:
-    """In a process of its own, since a peak cannot be reset. A CPU reports none."""
-    if not jax.devices()[0].memory_stats():
-        return None
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_peak_bytes, entry).result()
+def _peaks(entries: dict[str, _Entry]) -> dict[str, int]:
+    """The most device memory in use, through `init` and two steps, less the gradients.
+
+    Each is from a process of its own, since a peak cannot be reset. A CPU reports none.
+    """
+    peaks = {}
+
+    def record(name: str, result: Any) -> None:
+        if isinstance(result, workers.Failure):
+            raise RuntimeError(f"{name} has no peak of memory: {result.reason}")
+        peaks[name] = result
+
+    if jax.devices()[0].memory_stats():
+        tasks = {name: functools.partial(_prepare_peak, x) for name, x in entries.items()}
+        workers.take_turns(tasks, len(tasks), record)
+    return peaks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +86,7 @@ class FormatCase:
     shapes: Callable[[], trees.Shapes]
     format: str
 
-    compiles_alone = False
+    is_autotuned = False
     needs = None
     slowness = 1
     tolerance = 0.1  # The formats round at random.
@@ -88,9 +98,9 @@ class FormatCase:
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         carry, grads = self._entries["jaxfused"].types()
-        count, memory = optax.tree.size(grads), {}
+        count, peaks, memory = optax.tree.size(grads), _peaks(self._entries), {}
         for name, entry in self._entries.items():
-            peak = _peak(entry)
+            peak = peaks.get(name)
             memory[name] = {
                 "stored": _bytes(entry.types()[0]) / count,
                 "peak": peak and peak / count,

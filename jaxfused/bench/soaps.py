@@ -82,7 +82,7 @@ def plain(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation
 
 def _with_noise(tx: optax.GradientTransformation) -> Step:
     """One gradient over and over would leave a refresh nothing to do."""
-    init, run, _ = workloads.unchanged(tx)
+    init, run, *_ = workloads.unchanged(tx)
 
     def noisy(carry: PyTree, grads: Updates) -> Any:
         *rest, count = carry

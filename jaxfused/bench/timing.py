@@ -60,6 +60,7 @@ class Program:
         loop: bool,
         donate: bool,
         mode: meshes.Mode | None = None,
+        compiler_options: dict[str, Any] | None = None,
     ) -> None:
         step = meshes.spread(step, args, mode)
 
@@ -72,6 +73,7 @@ class Program:
             return lax.fori_loop(0, steps, body, (carry, constants))[0]
 
         self._calls, self._mode = 1 if loop else steps, mode
+        self.compiler_options = compiler_options
         started = time.perf_counter()
         jitted = jax.jit(looped if loop else step, donate_argnums=(0,) if donate else ())
         self._lowered = jitted.lower(*meshes.place(args, mode))
@@ -79,7 +81,7 @@ class Program:
 
     def compile(self) -> None:
         started = time.perf_counter()
-        self._compiled = self._lowered.compile()
+        self._compiled = self._lowered.compile(self.compiler_options)
         self._compile_s += time.perf_counter() - started
 
     def text(self) -> str:

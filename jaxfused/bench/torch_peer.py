@@ -28,6 +28,13 @@ def version() -> str | None:
     return str(torch.__version__) if torch.cuda.is_available() else None
 
 
+def load_optimizers() -> None:
+    """torch imports for seconds when it makes its first optimizer. This one is on the CPU."""
+    import torch
+
+    torch.optim.SGD([torch.zeros(1)])
+
+
 def enter(
     peer: Peer, params: Sequence[jax.Array], grads: Sequence[jax.Array], steps: int
 ) -> Contestant:

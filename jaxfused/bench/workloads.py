@@ -16,6 +16,10 @@ from jaxfused.bench import meshes
 from jaxfused.bench.torch_peer import Peer
 
 LIBRARIES: dict[str, Any] = {"optax": optax, "jaxfused": jaxfused}
+# The contestants that are optax: as it comes, under `optax.flatten`, and both with `_CONCURRENT`.
+OPTAX_SETUPS = "optax", "flatten", "concurrent", "flatten-concurrent"
+# Kernels that do not depend on each other may then overlap in XLA's CUDA graphs.
+_CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 _RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-4, 0.1, 1.0
 _SGD_RATE = 1e-2  # Large enough for a wrong update to show in the parameters.
 
@@ -26,6 +30,7 @@ class Step(NamedTuple):
     init: Callable[[Any], Any]
     run: Callable[[Any, Any], Any]
     mode: meshes.Mode | None = None
+    compiler_options: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +64,19 @@ def clip_adamw(
 ) -> optax.GradientTransformation:
     adamw = wrap(library.adamw(_RATE, weight_decay=_WEIGHT_DECAY))
     return optax.chain(library.clip_by_global_norm(_MAX_NORM, **clip_options), adamw)
+
+
+def _with_flatten() -> dict[str, Step]:
+    """It trades launches for passes, so it wins only where launches or the host are the limit."""
+    return CLIP_ADAMW.steps() | {"flatten": unchanged(optax.flatten(clip_adamw(optax)))}
+
+
+def _with_all_setups() -> dict[str, Step]:
+    steps = _with_flatten()
+    return steps | {
+        "concurrent": steps["optax"]._replace(compiler_options=_CONCURRENT),
+        "flatten-concurrent": steps["flatten"]._replace(compiler_options=_CONCURRENT),
+    }
 
 
 def plain_adamw(library: ModuleType) -> optax.GradientTransformation:
@@ -190,25 +208,26 @@ def _logged_layers() -> dict[str, Step]:
 def _over_seeds() -> dict[str, Step]:
     def mapped(library: ModuleType) -> Step:
         tx = optax.chain(library.clip_by_global_norm(_MAX_NORM), library.adam(_RATE))
-        init, run, _ = unchanged(tx)
+        init, run, *_ = unchanged(tx)
         return Step(jax.vmap(init), jax.vmap(run))
 
     return {name: mapped(library) for name, library in LIBRARIES.items()}
 
 
 def _unitwise() -> dict[str, Step]:
-    def clipped(library: ModuleType) -> optax.GradientTransformation:
-        return optax.chain(optax.adaptive_grad_clip(0.01), library.adam(_RATE))
+    def clipped(adam: optax.GradientTransformation) -> optax.GradientTransformation:
+        return optax.chain(optax.adaptive_grad_clip(0.01), adam)
 
     return {
-        "optax": unchanged(clipped(optax)),
-        "jaxfused": unchanged(jaxfused.fuse(clipped(jaxfused))),
+        "optax": unchanged(clipped(optax.adam(_RATE))),
+        "jaxfused": unchanged(jaxfused.fuse(clipped(jaxfused.adam(_RATE)))),
+        "flatten": unchanged(clipped(optax.flatten(optax.adam(_RATE)))),  # The clip needs shapes.
     }
 
 
 def _under_mesh(mode: meshes.Mode) -> Callable[[], dict[str, Step]]:
     def placed(tx: optax.GradientTransformation) -> Step:
-        init, run, _ = unchanged(tx)
+        init, run, *_ = unchanged(tx)
         if mode == "pmap":
             return Step(init, lambda carry, g: run(carry, jax.lax.pmean(g, meshes.AXIS)), mode)
         return Step(init, run, mode)
@@ -255,7 +274,8 @@ _TORCH_SGD = {"lr": _SGD_RATE, "fused": True}
 
 ADAMW = Workload(_named("adamw", _RATE, weight_decay=_WEIGHT_DECAY), 7, Peer("AdamW", _TORCH_ADAMW))
 CLIP_ADAMW = Workload(_from_each_library(clip_adamw), 8, Peer("AdamW", _TORCH_ADAMW, _MAX_NORM))
-SCHEDULED = Workload(_named("adamw", lambda count: _RATE * 0.999**count), None)
+WITH_FLATTEN = dataclasses.replace(CLIP_ADAMW, steps=_with_flatten)
+WITH_ALL_SETUPS = dataclasses.replace(CLIP_ADAMW, steps=_with_all_setups)
 MORE = {
     "sgd": Workload(_from_each_library(plain_sgd), 3, Peer("SGD", _TORCH_SGD)),
     "momentum": Workload(

@@ -38,6 +38,18 @@ def test_a_table_is_replaced_and_every_loss_is_listed():
     )
 
 
+def test_each_set_up_of_optax_has_a_column_and_can_win():
+    cases = {"small": case(optax=8, flatten=1, jaxfused=2), "large": case(optax=3, jaxfused=2)}
+    page = FIGURES["filled"]("<!-- speed small large -->\n<!-- lost -->\n", {"h200": cases})
+    assert [x for x in page.replace(" (10%)", "").splitlines() if x.startswith("| ")] == [
+        "| Case | optax | flatten | jaxfused | Against optax | Against its best |",
+        "| `small` | 8.000 | 1.000 | 2.000 | 4.00x | 0.50x |",
+        "| `large` | 3.000 |  | 2.000 | 1.50x | 1.50x |",
+        "| Case | optax | flatten | jaxfused |",
+        "| `small` | 8.000 | 1.000 | 2.000 |",
+    ]
+
+
 def test_a_table_of_another_card_hides_a_narrow_range():
     steady = case(optax=4, jaxfused=2)
     steady["contestants"]["optax"]["min_ms"] = 3.96

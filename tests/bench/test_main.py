@@ -1,7 +1,8 @@
 import dataclasses
 import json
 import math
-import re
+import subprocess
+import sys
 import types
 
 import jax
@@ -15,18 +16,29 @@ from jaxfused.bench import (
     cases,
     compiling,
     llama,
+    measuring,
     memory,
     models,
     moves,
     perceptrons,
     timing,
+    torch_peer,
     trees,
+    workers,
     workloads,
 )
+from tests.support.pages import ROOT
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-QUICK = ["--steps", "5", "--rounds", "2"]
+
+def measured(case):
+    """In this process, which has the test's settings. Contestants that disagree raise."""
+    steps = measuring.round_steps(case, 5)
+    programs = case.lower(steps)
+    for program in programs.values():
+        program.compile()
+    return measuring.measure(case, programs, steps, rounds=2)
 
 
 @pytest.mark.parametrize(
@@ -53,24 +65,16 @@ def test_the_models_have_the_trees_shapes(name):
     assert sorted(x.shape for x in jax.tree.leaves(params)) == sorted(getattr(trees, name)())
 
 
-def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, capsys):
-    tokens = jnp.arange(16).reshape(2, 8)
-    monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
-    monkeypatch.setitem(cases.CASES, "calls", dataclasses.replace(cases.CASES["mlp"], donate=False))
-    monkeypatch.setitem(
-        cases.CASES, "train-gpt2", cases.TrainCase("gpt2", loop=False, contestants=cases._ONE_LINE)
-    )
-    monkeypatch.setattr(moves, "count", lambda _, sizes: {"f32 copy": min(sizes - {64, 192, 256})})
-    bench.main(["mlp", "calls", "train-gpt2", *QUICK, "--json", str(tmp_path / "out.json")])
-    report = json.loads((tmp_path / "out.json").read_text())
-    assert list(report["cases"]) == ["mlp", "calls", "train-gpt2"]
+def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):
+    path, names = tmp_path / "out.json", ["mlp", "train-mlp-sgd"]
+    command = [sys.executable, "-m", "jaxfused.bench", *names, "--steps=5", f"--json={path}"]
+    printed = subprocess.check_output([*command, "--rounds=2", "--jobs=2"], cwd=ROOT, text=True)
+    report = json.loads(path.read_text())
+    assert list(report["cases"]) == names
+    assert [report[x] for x in ("steps", "rounds", "jobs", "failed")] == [5, 2, 2, {}]
     mlp = report["cases"]["mlp"]
     assert mlp["floor_ms"] == pytest.approx(32 * 10_306 / report["bandwidth_bytes_per_s"] * 1e3)
-    embedding = {"f32 copy": 17 * 64}
-    assert report["cases"]["train-gpt2"]["moves"] == dict.fromkeys(
-        ["optax", "jaxfused", "fuse_fn"], embedding
-    )
-    printed = capsys.readouterr().out
+    assert mlp["contestants"].keys() - {"torch"} == {"jaxfused", *workloads.OPTAX_SETUPS}
     for case in report["cases"].values():
         for result in map(case["contestants"].get, ("optax", "jaxfused")):
             assert 0 < result["min_ms"] <= result["median_ms"] <= result["max_ms"]
@@ -78,13 +82,60 @@ def test_each_kind_of_case_runs_and_is_written_as_json(monkeypatch, tmp_path, ca
             assert f"{result['median_ms']:.3f}" in printed
 
 
+def test_ratios_are_to_plain_optax_and_its_best_and_outlast_a_failed_case(
+    monkeypatch, tmp_path, capsys
+):
+    unknown = {"min_ms": 1, "max_ms": 1, "compile_s": None, "temporary_bytes": None}
+    medians = {"optax": 12, "jaxfused": 2, "flatten": 6, "concurrent": 8, "torch": 4}
+    lora = {"contestants": {who: unknown | {"median_ms": x} for who, x in medians.items()}}
+
+    def take_turns(tasks, jobs, record):
+        card = {"device": "H200", "versions": {}, "bandwidth_bytes_per_s": 4e12}
+        for name, result in zip(tasks, [card, workers.Failure("no memory"), lora], strict=True):
+            record(name, result)
+
+    monkeypatch.setattr(workers, "take_turns", take_turns)
+    with pytest.raises(SystemExit, match=r"failed: llama\.$"):
+        bench.main(["llama", "lora", "--json", str(tmp_path / "out.json")])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (report["cases"], report["failed"]) == ({"lora": lora}, {"llama": "no memory"})
+    (ours,) = (x.split() for x in capsys.readouterr().out.splitlines() if "jaxfused" in x)
+    assert ours[4:6] == ["6.00x", "3.00x"]
+
+
+def test_plain_optax_is_timed_before_anything_with_streams_of_its_own_exists(monkeypatch):
+    events, race = [], timing.race
+
+    def noted_race(heat, *counts):
+        events.append(list(heat))
+        return race(heat, *counts)
+
+    def enter_torch(peer, params, grads, steps):
+        events.append("torch starts")
+        step = workloads.CLIP_ADAMW.steps()["optax"]
+        return timing.calling(jax.jit(step.run), steps, step.init(params), (grads,), lambda x: x[0])
+
+    monkeypatch.setattr(timing, "race", noted_race)
+    monkeypatch.setattr(torch_peer, "version", lambda: "2")
+    monkeypatch.setattr(torch_peer, "enter", enter_torch)
+    measured(dataclasses.replace(cases.CASES["lora"], shapes=lambda: [(8, 4), (4,)]))
+    first, second = ["optax", "jaxfused", "flatten"], ["concurrent", "flatten-concurrent"]
+    assert events == [first, second, "torch starts", ["torch"]]
+
+
+def test_a_train_step_by_calls_has_its_moves_counted(monkeypatch):
+    tokens = jnp.arange(16).reshape(2, 8)
+    monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
+    monkeypatch.setattr(moves, "count", lambda _, sizes: {"f32 copy": min(sizes - {64, 192, 256})})
+    found = measured(cases.TrainCase("gpt2", loop=False, contestants=cases._ONE_LINE))
+    assert found["moves"] == {x: {"f32 copy": 17 * 64} for x in ("optax", "jaxfused", "fuse_fn")}
+
+
 WORKLOADS = workloads.MORE | {"unitwise": workloads.UNITWISE}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
-    name, emulated, monkeypatch, capsys
-):
+def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(name, emulated):
     case = cases.TreeCase(
         lambda: [(130, 140)] + [(50,)] * (name not in ("adafactor", "sm3")), WORKLOADS[name]
     )
@@ -94,9 +145,7 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
     plan = jaxfused.explain(jax.jit(ours.run, donate_argnums=0), carry, params)
     assert sum(x.bytes_moved for x in plan.launches) == case.facts({})["floor_bytes"]
     assert all(x.in_place == len(x.writes) for x in plan.launches)
-    monkeypatch.setitem(cases.CASES, "small", case)
-    bench.main(["small", *QUICK])
-    assert re.search("small +jaxfused", capsys.readouterr().out)
+    assert "jaxfused" in measured(case)["contestants"]
 
 
 @pytest.mark.parametrize(
@@ -105,13 +154,12 @@ def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
         x
         for x in cases.CASES
         if x.startswith(("mesh-", "missed-", "muon-gpt2", "normuon-gpt2", "seeds", "llama-logged"))
+        or x == "gpt2-not-donated"
     ],
 )
-def test_each_other_kind_of_step_agrees_with_optax(name, monkeypatch, capsys):
+def test_each_other_kind_of_step_agrees_with_optax(name):
     case = dataclasses.replace(cases.CASES[name], shapes=lambda: [(40, 50)] * 3)
-    monkeypatch.setitem(cases.CASES, "small", case)
-    bench.main(["small", *QUICK])
-    assert re.search("small +jaxfused", capsys.readouterr().out)
+    assert "jaxfused" in measured(case)["contestants"]
 
 
 @pytest.mark.parametrize("name", ["mlp-sgd", "mlp-8-seeds", "nnx", "equinox"])
@@ -131,20 +179,16 @@ def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
     assert falls["jaxfused"] == pytest.approx(falls["optax"], rel=1e-3)
 
 
-def test_soap_descends_as_the_plain_one_does_over_whole_periods(monkeypatch, capsys):
+def test_soap_descends_as_the_plain_one_does_over_whole_periods():
     case = dataclasses.replace(cases.CASES["soap-gpt2"], shapes=lambda: [(24, 24), (24,)])
-    monkeypatch.setitem(cases.CASES, "small", case)
-    bench.main(["small", *QUICK])
-    assert re.search("small +jaxfused", capsys.readouterr().out)
-    assert [bench._steps(asked, case) for asked in (5, 100, 101)] == [10, 10, 20]
+    assert "jaxfused" in measured(case)["contestants"]
+    assert [measuring.round_steps(case, asked) for asked in (5, 100, 101)] == [10, 10, 20]
 
 
-def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax(monkeypatch, tmp_path):
-    monkeypatch.setitem(cases.CASES, "mixed", cases.TreeCase(trees.mlp, dtype="mixed"))
-    bench.main(["mixed", "mlp-eager", *QUICK, "--json", str(tmp_path / "out.json")])
-    found = json.loads((tmp_path / "out.json").read_text())["cases"]
-    assert found["mixed"]["parameter_bytes"] == 2 * 10_160 + 4 * 146
-    assert found["mlp-eager"]["contestants"]["jaxfused"]["compile_s"] is None
+def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax():
+    mixed = measured(cases.TreeCase(trees.mlp, dtype="mixed"))
+    assert mixed["parameter_bytes"] == 2 * 10_160 + 4 * 146
+    assert measured(cases.CASES["mlp-eager"])["contestants"]["jaxfused"]["compile_s"] is None
 
 
 @pytest.mark.parametrize(("call_s", "repeats"), [(0.001, 10), (0.11, 3), (2.0, 1)])
@@ -158,11 +202,14 @@ def test_short_calls_are_repeated_and_each_step_counts(call_s, repeats, monkeypa
     assert found["a"]["median_ms"] == pytest.approx(call_s * 1e3 / 50)
 
 
-def test_the_llama_learns_as_with_optax_and_its_memory_is_written(monkeypatch, tmp_path):
+def test_the_llama_learns_as_with_optax_and_its_memory_is_written(tmp_path):
     sizes = {"layers": 1, "vocabulary": 50, "width": 256, "tokens": 8}
     case = cases.LoopCase(llama.Llama(**sizes).training, workloads.plain_adamw)
-    monkeypatch.setitem(cases.CASES, "small", case)
-    bench.main(["small", *QUICK])  # It exits if the losses differ.
+    arrays = jax.live_arrays()
+    programs = case.lower(1)
+    waiting = [x for x in jax.live_arrays() if x.ndim > 1 and not any(x is y for y in arrays)]
+    assert programs and not waiting
+    assert "jaxfused" in measured(case)["contestants"]
     options = [f"--{name}={size}" for name, size in sizes.items()]
     memory.main(["--optimizer", "sgd", "--jobs=1", *options, "--json", str(tmp_path / "out.json")])
     report = json.loads((tmp_path / "out.json").read_text())
@@ -197,13 +244,10 @@ def test_only_the_last_contestant_repeats_the_backward_pass_for_a_clip():
     assert scans == {"optax": 2, "fuse_fn": 2, "in_backward": 3}
 
 
-def test_the_scanned_llama_learns_with_muon_as_with_optaxs(monkeypatch, capsys):
+def test_the_scanned_llama_learns_with_muon_as_with_optaxs():
     model = llama.Llama(2, 50, 256, 8, texts=2, dtype="float32", scanned=True)
-    monkeypatch.setitem(
-        cases.CASES, "small", cases.LoopCase(model.training, workloads.muon_on_layers)
-    )
-    bench.main(["small", *QUICK])  # It exits if the losses differ.
-    assert re.search("small +jaxfused", capsys.readouterr().out)
+    case = cases.LoopCase(model.training, workloads.muon_on_layers)
+    assert "jaxfused" in measured(case)["contestants"]
 
 
 def test_compile_times_are_written_by_stage(monkeypatch, tmp_path):
@@ -217,11 +261,9 @@ def test_compile_times_are_written_by_stage(monkeypatch, tmp_path):
     assert all(found["2 leaves"]["jaxfused"][x] > 0 for x in ("trace", "lower", "compile"))
 
 
-def test_a_format_agrees_with_optax_and_states_its_floor_and_its_memory(monkeypatch, tmp_path):
+def test_a_format_agrees_with_optax_and_states_its_floor_and_its_memory():
     case = dataclasses.replace(cases.CASES["llama-24-int8"], shapes=lambda: [(64, 128)])
-    monkeypatch.setitem(cases.CASES, "small", case)
-    bench.main(["small", *QUICK, "--json", str(tmp_path / "out.json")])
-    found = json.loads((tmp_path / "out.json").read_text())["cases"]["small"]
+    found = measured(case)
     assert found["floor_bytes"] / 8192 == pytest.approx(14.125, abs=0.01)
     stored = [found["bytes_a_parameter"][name]["stored"] for name in ("optax", "jaxfused")]
     assert stored == pytest.approx([12, 5.0625], abs=0.01)
@@ -248,8 +290,8 @@ def test_a_contestant_that_disagrees_with_optax_is_not_timed(name, monkeypatch):
             return optax.adamw(1.1 * rate, weight_decay=weight_decay)
 
     monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", Wrong)
-    with pytest.raises(SystemExit, match=r"mlp: jaxfused is .* from optax"):
-        bench.main([name, *QUICK])
+    with pytest.raises(ValueError, match=r"jaxfused is .* from optax"):
+        measured(cases.CASES[name])
 
 
 @pytest.mark.parametrize("argv", [["gpt3"], ["--steps", "0"], ["--json", "no/such/folder/x"]])

@@ -49,20 +49,23 @@ def _row(number: int, launch: report.LaunchFacts) -> tuple[str, ...]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """The result of `explain`.
+    """The result of `explain`. It prints as a table, in a notebook too.
 
     Attributes:
-        launches: The kernel launches in order. Each has `leaves`, `elements`, `reads` and `writes`
-            (dtype names), `in_place` (how many of the writes), `sums` (reductions of any kind) and
-            `bytes_moved`.
-        parameters: How many elements the launches update or, if they only sum, read.
-        not_fused: What stays on plain XLA or costs extra, and why.
-        runs_here: Whether this machine has a GPU on which the kernels work.
-        groups: The paths of the leaves under "muon" or "soap", and under "adam". Otherwise empty.
-        symmetric_products: How many matrix products take their own kernel on this machine's GPU.
         on_kernels: How many parameters the kernels write.
-        updated: How many parameters the step updates in all. Frozen ones do not count.
-        bytes_copied: What XLA moves to bring layers from their stacks to the launches, and back.
+        updated: How many parameters the step updates with any optimizer. Frozen parameters and
+            scalars do not count, and one that is updated twice counts twice. Inside `shard_map`
+            the count is for one device.
+        launches: The kernel launches in order. A loop's body or a nested `jit` counts once.
+        parameters: How many elements the launches on one device update or, if they only sum, read.
+        bytes_copied: With `in_backward=True`, the bytes that XLA moves to copy layers out of their
+            stacks and back.
+        not_fused: A sentence for each thing that stays on plain XLA or costs extra.
+        groups: For Muon, NorMuon and SOAP, the paths of the leaves under "muon" or "soap", and
+            under "adam". Empty for other optimizers, and for a state that `nnx.split` took apart.
+        symmetric_products: How many of Muon's or SOAP's matrix products take their own kernel on
+            this machine's GPU. Equal batches count once. They are not among the launches.
+        runs_here: Whether this machine has a GPU on which the kernels work.
     """
 
     launches: tuple[report.LaunchFacts, ...]
@@ -77,7 +80,7 @@ class Explanation:
 
     @property
     def bytes_per_parameter(self) -> float:
-        """What the launches and their copies read and write, over `parameters`."""
+        """The launches' bytes and `bytes_copied`, over `parameters`. Work on XLA is left out."""
         moved = sum(launch.bytes_moved for launch in self.launches) + self.bytes_copied
         return moved / max(self.parameters, 1)
 
@@ -215,10 +218,11 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         *args: The parameters for a transformation, or else the function's arguments.
         **kwargs: Extra arguments of `update`, or else the function's keyword arguments.
 
-    >>> tx = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(1e-3))
-    >>> plan = jaxfused.explain(tx, {"w": jnp.ones((64, 64)), "b": jnp.ones(64)})
-    >>> len(plan.launches), plan.bytes_per_parameter, plan.not_fused
-    (2, 32.0, ())
+    Examples:
+        >>> tx = optax.chain(jaxfused.clip_by_global_norm(1.0), jaxfused.adamw(1e-3))
+        >>> plan = jaxfused.explain(tx, {"w": jnp.ones((64, 64)), "b": jnp.ones(64)})
+        >>> len(plan.launches), plan.bytes_per_parameter, plan.not_fused
+        (2, 32.0, ())
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NotFusedWarning)  # The explanation holds them.

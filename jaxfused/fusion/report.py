@@ -91,7 +91,17 @@ _ATTRIBUTE = "jaxfused.report"
 
 @dataclasses.dataclass(frozen=True)
 class LaunchFacts:
-    """One kernel launch. `reads` and `writes` name a dtype for each array of a leaf."""
+    """One kernel launch.
+
+    Attributes:
+        leaves: How many leaves it covers.
+        elements: How many elements those have on one device.
+        reads: The name of the dtype of each array that it reads for a leaf.
+        writes: The same for each array that it writes.
+        in_place: How many of those writes go over an operand.
+        sums: How many reductions (sum, max, min, all, any) it takes of each leaf.
+        bytes_moved: The bytes that it reads and writes.
+    """
 
     leaves: int
     elements: int

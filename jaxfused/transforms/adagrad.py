@@ -49,10 +49,11 @@ def adagrad(
         Duchi, Hazan and Singer, 2011, "Adaptive Subgradient Methods for Online Learning and
             Stochastic Optimization". https://jmlr.org/papers/v12/duchi11a.html
 
-    >>> tx, params = jaxfused.adagrad(1.0, 9.0), jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.array([4.0, 0.0]), tx.init(params), params)
-    >>> print(params.astype(jnp.float16))
-    [0.2 1. ]
+    Examples:
+        >>> tx, params = jaxfused.adagrad(1.0, 9.0), jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.array([4.0, 0.0]), tx.init(params), params)
+        >>> print(params.astype(jnp.float16))
+        [0.2 1. ]
     """
     hyperparameters.check_not_negative(initial_accumulator_value=initial_accumulator_value, eps=eps)
     first = leafwise.link(

@@ -97,9 +97,10 @@ def scale_by_adam(
         Kingma and Ba, 2014, "Adam: A Method for Stochastic Optimization".
             https://arxiv.org/abs/1412.6980
 
-    >>> tx, grads = jaxfused.scale_by_adam(), jnp.array([4.0, -0.5])
-    >>> print(tx.update(grads, tx.init(grads), grads)[0].astype(jnp.float16))
-    [ 1. -1.]
+    Examples:
+        >>> tx, grads = jaxfused.scale_by_adam(), jnp.array([4.0, -0.5])
+        >>> print(tx.update(grads, tx.init(grads), grads)[0].astype(jnp.float16))
+        [ 1. -1.]
     """
     link = scaling(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
     return precision.widened(link, link.dtype_source.like_params)
@@ -139,10 +140,11 @@ def adam(
         Kingma and Ba, 2014, "Adam: A Method for Stochastic Optimization".
             https://arxiv.org/abs/1412.6980
 
-    >>> tx, params = jaxfused.adam(0.25), jnp.ones(2)
-    >>> updates, state = tx.update(jnp.array([3.0, -3.0]), tx.init(params), params)
-    >>> print(optax.apply_updates(params, updates).astype(jnp.float16))
-    [0.75 1.25]
+    Examples:
+        >>> tx, params = jaxfused.adam(0.25), jnp.ones(2)
+        >>> updates, state = tx.update(jnp.array([3.0, -3.0]), tx.init(params), params)
+        >>> print(optax.apply_updates(params, updates).astype(jnp.float16))
+        [0.75 1.25]
     """
     first = scaling(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
     return chains.chain(first, chains.learning_rate(learning_rate), l2=l2)
@@ -187,10 +189,11 @@ def adamw(
         Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization".
             https://arxiv.org/abs/1711.05101
 
-    >>> tx, params = jaxfused.adamw(0.25, weight_decay=1.0), jnp.ones(2)
-    >>> updates, state = tx.update(jnp.array([3.0, -3.0]), tx.init(params), params)
-    >>> print(optax.apply_updates(params, updates).astype(jnp.float16))
-    [0.5 1. ]
+    Examples:
+        >>> tx, params = jaxfused.adamw(0.25, weight_decay=1.0), jnp.ones(2)
+        >>> updates, state = tx.update(jnp.array([3.0, -3.0]), tx.init(params), params)
+        >>> print(optax.apply_updates(params, updates).astype(jnp.float16))
+        [0.5 1. ]
     """
     first = scaling(b1, b2, eps, eps_root, mu_dtype, nu_dtype, nesterov)
     decay = chains.WeightDecay(weight_decay, mask)
@@ -229,10 +232,11 @@ def amsgrad(
         Reddi, Kale and Kumar, 2018, "On the Convergence of Adam and Beyond".
             https://arxiv.org/abs/1904.09237
 
-    >>> tx, params = jaxfused.amsgrad(0.25), jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
-    >>> print(params.astype(jnp.float16))
-    [0.75 1.25]
+    Examples:
+        >>> tx, params = jaxfused.amsgrad(0.25), jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
+        >>> print(params.astype(jnp.float16))
+        [0.75 1.25]
     """
     hyperparameters.check_decay(b1=b1, may_be_one=not bias_correction_mu)
     hyperparameters.check_decay(b2=b2, may_be_one=not bias_correction_nu)

@@ -56,10 +56,11 @@ def adan(
         Xie et al., 2022, "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep
             Models". https://arxiv.org/abs/2208.06677
 
-    >>> tx, params = jaxfused.adan(0.25), jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
-    >>> print(params.astype(jnp.float16))
-    [0.75 1.25]
+    Examples:
+        >>> tx, params = jaxfused.adan(0.25), jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
+        >>> print(params.astype(jnp.float16))
+        [0.75 1.25]
     """
     decays = {"b1": b1, "b2": b2, "b3": b3}
     hyperparameters.check_decay(b1=b1, b2=b2, b3=b3)

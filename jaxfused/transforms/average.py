@@ -56,10 +56,11 @@ def average_weights(
         decay: The share of the old average that each step keeps, from 0 to 1.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    >>> tx, params = jaxfused.average_weights(jaxfused.sgd(0.5), 0.75), jnp.ones(1, "bfloat16")
-    >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
-    >>> print(params, optax.tree.get(state, "average"))
-    [0.5] [0.875]
+    Examples:
+        >>> tx, params = jaxfused.average_weights(jaxfused.sgd(0.5), 0.75), jnp.ones(1, "bfloat16")
+        >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
+        >>> print(params, optax.tree.get(state, "average"))
+        [0.5] [0.875]
     """
     inner = fusion.checked(inner, "inner")
     hyperparameters.check_decay(decay=decay, may_be_one=True)

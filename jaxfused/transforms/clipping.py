@@ -42,9 +42,10 @@ def clip_by_global_norm(
         Pascanu, Mikolov and Bengio, 2013, "On the Difficulty of Training Recurrent Neural
             Networks". https://arxiv.org/abs/1211.5063
 
-    >>> tx = jaxfused.clip_by_global_norm(1.0)
-    >>> print(tx.update(jnp.array([3e19, 4e19]), tx.init(None))[0].astype(jnp.float16))
-    [0.6 0.8]
+    Examples:
+        >>> tx = jaxfused.clip_by_global_norm(1.0)
+        >>> print(tx.update(jnp.array([3e19, 4e19]), tx.init(None))[0].astype(jnp.float16))
+        [0.6 0.8]
     """
     hyperparameters.check_not_negative(max_norm=max_norm)
     fusion.check_implementation(implementation)
@@ -88,8 +89,9 @@ def global_norm(
             are sharded. Without it the norm is that of the local arrays.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    >>> print(jaxfused.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
-    5.0
+    Examples:
+        >>> print(jaxfused.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
+        5.0
     """
     fusion.check_implementation(implementation)
     leaves = norms.numeric_leaves(updates, "updates")

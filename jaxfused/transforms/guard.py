@@ -43,11 +43,12 @@ class DynamicScale:
     References:
         Micikevicius et al., 2018, "Mixed Precision Training". https://arxiv.org/abs/1710.03740
 
-    >>> tx = jaxfused.skip_nonfinite(jaxfused.sgd(0.1), loss_scale=jaxfused.DynamicScale(8.0))
-    >>> params = jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.array([jnp.inf, 1]), tx.init(params), params)
-    >>> print(optax.tree.get(state, "loss_scale"))
-    4.0
+    Examples:
+        >>> tx = jaxfused.skip_nonfinite(jaxfused.sgd(0.1), loss_scale=jaxfused.DynamicScale(8.0))
+        >>> params = jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.array([jnp.inf, 1]), tx.init(params), params)
+        >>> print(optax.tree.get(state, "loss_scale"))
+        4.0
     """
 
     initial: float = 2.0**16
@@ -165,13 +166,14 @@ def skip_nonfinite(
     References:
         Micikevicius et al., 2018, "Mixed Precision Training". https://arxiv.org/abs/1710.03740
 
-    >>> tx, params = jaxfused.skip_nonfinite(jaxfused.sgd(0.5), loss_scale=4.0), jnp.ones(2)
-    >>> state = tx.init(params)
-    >>> for grads in [jnp.nan, 4.0], [4.0, 4.0]:
-    ...     params, state = jaxfused.step(tx, jnp.array(grads), state, params)
-    ...     print(params, optax.tree.get(state, "skipped"))
-    [1. 1.] 1
-    [0.5 0.5] 1
+    Examples:
+        >>> tx, params = jaxfused.skip_nonfinite(jaxfused.sgd(0.5), loss_scale=4.0), jnp.ones(2)
+        >>> state = tx.init(params)
+        >>> for grads in [jnp.nan, 4.0], [4.0, 4.0]:
+        ...     params, state = jaxfused.step(tx, jnp.array(grads), state, params)
+        ...     print(params, optax.tree.get(state, "skipped"))
+        [1. 1.] 1
+        [0.5 0.5] 1
     """
     inner = fusion.checked(inner, "inner")
     dynamic = loss_scale if isinstance(loss_scale, DynamicScale) else None

@@ -75,10 +75,11 @@ def lamb(
         You et al., 2020, "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes".
             https://arxiv.org/abs/1904.00962
 
-    >>> tx, params = jaxfused.lamb(0.25), jnp.full(2, 8.0)
-    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
-    >>> print(params.astype(jnp.float16))
-    [ 6. 10.]
+    Examples:
+        >>> tx, params = jaxfused.lamb(0.25), jnp.full(2, 8.0)
+        >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
+        >>> print(params.astype(jnp.float16))
+        [ 6. 10.]
     """
     return chains.chain(
         adam.scaling(b1, b2, eps, eps_root),

@@ -44,10 +44,11 @@ def lion(
         Chen et al., 2023, "Symbolic Discovery of Optimization Algorithms".
             https://arxiv.org/abs/2302.06675
 
-    >>> tx, params = jaxfused.lion(0.25, weight_decay=0.0), jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -0.1]), tx.init(params), params)
-    >>> print(params)
-    [0.75 1.25]
+    Examples:
+        >>> tx, params = jaxfused.lion(0.25, weight_decay=0.0), jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.array([3.0, -0.1]), tx.init(params), params)
+        >>> print(params)
+        [0.75 1.25]
     """
     hyperparameters.check_decay(b1=b1, b2=b2, may_be_one=True)
     mu = Moment(b2, hyperparameters.storage_dtype("mu_dtype", mu_dtype))

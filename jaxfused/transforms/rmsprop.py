@@ -70,10 +70,11 @@ def rmsprop(
     References:
         Tieleman and Hinton, 2012, "Neural Networks for Machine Learning", lecture 6.5.
 
-    >>> tx, params = jaxfused.rmsprop(0.25, decay=0.75), jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
-    >>> print(params.astype(jnp.float16))
-    [0.5 1.5]
+    Examples:
+        >>> tx, params = jaxfused.rmsprop(0.25, decay=0.75), jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.array([3.0, -3.0]), tx.init(params), params)
+        >>> print(params.astype(jnp.float16))
+        [0.5 1.5]
     """
     hyperparameters.check_decay(decay=decay, may_be_one=not bias_correction)
     hyperparameters.check_not_negative(eps=eps, initial_scale=initial_scale)

@@ -99,13 +99,14 @@ def sgd(
         Sutskever et al., 2013, "On the Importance of Initialization and Momentum in Deep Learning".
             https://proceedings.mlr.press/v28/sutskever13.html
 
-    >>> tx, params = jaxfused.sgd(1.0, momentum=0.5, dampening=0.75), jnp.zeros(2)
-    >>> state = tx.init(params)
-    >>> for _ in range(2):
-    ...     params, state = jaxfused.step(tx, jnp.ones(2), state, params)
-    ...     print(params)
-    [-1. -1.]
-    [-1.75 -1.75]
+    Examples:
+        >>> tx, params = jaxfused.sgd(1.0, momentum=0.5, dampening=0.75), jnp.zeros(2)
+        >>> state = tx.init(params)
+        >>> for _ in range(2):
+        ...     params, state = jaxfused.step(tx, jnp.ones(2), state, params)
+        ...     print(params)
+        [-1. -1.]
+        [-1.75 -1.75]
     """
     dtype = hyperparameters.storage_dtype("accumulator_dtype", accumulator_dtype)
     if dampening is not None:
@@ -123,9 +124,10 @@ def set_to_zero(*, implementation: fusion.Implementation = None) -> Transformati
     Args:
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    >>> tx, params = jaxfused.set_to_zero(), jnp.ones(2)
-    >>> print(jaxfused.step(tx, jnp.array([3.0, jnp.nan]), tx.init(params), params)[0])
-    [1. 1.]
+    Examples:
+        >>> tx, params = jaxfused.set_to_zero(), jnp.ones(2)
+        >>> print(jaxfused.step(tx, jnp.array([3.0, jnp.nan]), tx.init(params), params)[0])
+        [1. 1.]
     """
     fusion.check_implementation(implementation)
 

@@ -12,7 +12,7 @@ from jaxfused._trees import even_parts
 # Of a batch's largest array. It takes a few times that. Larger batches fill a card more evenly,
 # but where gradients come layer by layer, they hold several hundred MB more of them than optax.
 _IN_ORDER_BYTES = 2**27
-_AT_ONCE_BYTES = 2**29
+_AT_ONCE_BYTES = 2**29  # Twice that is no faster on an H200.
 _STACK_BYTES = 2**30  # A stack up to this size is not cut, which would cost a copy of its results.
 
 

@@ -160,15 +160,16 @@ def fuse_fn(
             exist all at once. A global clip or a guard then takes a second backward pass. A step
             that cannot run so raises `ValueError`.
 
-    >>> tx, params = optax.sgd(0.25), jnp.ones(2)
-    >>> @jax.jit
-    ... @jaxfused.fuse_fn
-    ... def train_step(params, state, x):
-    ...     grads = jax.grad(lambda params: params @ x)(params)
-    ...     updates, state = tx.update(grads, state)
-    ...     return optax.apply_updates(params, updates), state
-    >>> print(train_step(params, tx.init(params), jnp.array([1.0, 2.0]))[0])
-    [0.75 0.5 ]
+    Examples:
+        >>> tx, params = optax.sgd(0.25), jnp.ones(2)
+        >>> @jax.jit
+        ... @jaxfused.fuse_fn
+        ... def train_step(params, state, x):
+        ...     grads = jax.grad(lambda params: params @ x)(params)
+        ...     updates, state = tx.update(grads, state)
+        ...     return optax.apply_updates(params, updates), state
+        >>> print(train_step(params, tx.init(params), jnp.array([1.0, 2.0]))[0])
+        [0.75 0.5 ]
     """
     check_implementation(implementation)
     if not isinstance(in_backward, bool):

@@ -117,10 +117,11 @@ def step(
         implementation: None, "pallas" or "xla". See `fuse_fn`.
         **extra_args: These go to `tx.update`, if it takes them.
 
-    >>> tx, params = optax.sgd(0.5), jnp.ones(2)
-    >>> params, state = jaxfused.step(tx, jnp.ones(2), tx.init(params), params)
-    >>> print(params)
-    [0.5 0.5]
+    Examples:
+        >>> tx, params = optax.sgd(0.5), jnp.ones(2)
+        >>> params, state = jaxfused.step(tx, jnp.ones(2), tx.init(params), params)
+        >>> print(params)
+        [0.5 0.5]
     """
     inner = checked(tx)
     if params is None:
@@ -168,10 +169,11 @@ def fuse(
         tx: A gradient transformation, such as a whole chain or a wrapper around one.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    >>> tx, params = jaxfused.fuse(optax.sgd(0.5, momentum=0.9)), jnp.ones(2)
-    >>> updates, state = tx.update(jnp.ones(2), tx.init(params), params)
-    >>> print(optax.apply_updates(params, updates))
-    [0.5 0.5]
+    Examples:
+        >>> tx, params = jaxfused.fuse(optax.sgd(0.5, momentum=0.9)), jnp.ones(2)
+        >>> updates, state = tx.update(jnp.ones(2), tx.init(params), params)
+        >>> print(optax.apply_updates(params, updates))
+        [0.5 0.5]
     """
     return _fuse(tx, implementation, None)
 

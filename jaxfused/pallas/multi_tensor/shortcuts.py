@@ -1,6 +1,8 @@
 """Fewer instructions for the same results, in the programs that are bound by their number.
 
-LLVM converts one element at a time, and knows nothing of the range of a root.
+LLVM converts one element at a time, and knows nothing of the range of a root. AdamW with 24-bit
+weights and 8-bit moments takes 85 instructions an element even so, nearly half of them on the
+integer and logic pipe, and 168 registers a thread.
 """
 
 import dataclasses

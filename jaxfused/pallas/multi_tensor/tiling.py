@@ -53,7 +53,9 @@ def choose(program: Program, grid: Grid) -> Tiling:
     On an H200, tiles of 512 to 2,048 elements were within 4% of this for updates; for sums, larger
     tiles were mostly slower. Work on 8-bit codes takes so many instructions and registers that too
     few loads are under way at once. Fetching ahead gains 7% there, and a longer tile 4%. A ragged
-    tile of that length would set the kernel's registers, and so how many blocks run at once.
+    tile of that length would set the kernel's registers, and so how many blocks run at once. Two
+    tiles a block, or vectors of 16, are slower there. On an H100 these tilings are within 1.2% of
+    the best.
     """
     if grid.in_strips:
         return IN_STRIPS[bool(program.reductions)]

@@ -1,6 +1,7 @@
 """Batched matrix products that have a kernel: what they are, and their tiles.
 
 All but one form are known to be symmetric, so that half of the result need not be computed.
+The other, Muon's product by its iterate, is here too: on cuBLAS it makes Llama's step 7% slower.
 """
 
 import enum

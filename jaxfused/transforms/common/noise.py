@@ -55,6 +55,7 @@ def _draw(counters: jax.Array, key: Key) -> jax.Array:
 
     A random odd factor and a random offset make each counter's noise uniform, and any two counters'
     independent. The scrambling before that needs no key, so the arrays of a leaf share it.
+    Cheaper noise, such as one draw for four elements, makes a step no faster.
     """
     factor, offset = key
     return (counters ^ (counters >> np.uint32(15))) * factor + offset

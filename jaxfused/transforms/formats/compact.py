@@ -316,9 +316,10 @@ def compact(
         For a scale shared by a block: Dettmers et al., 2022, "8-bit Optimizers via Block-wise
             Quantization". https://arxiv.org/abs/2110.02861
 
-    >>> state = jaxfused.compact(jaxfused.adamw(1e-3)).init(jnp.ones((64, 64)))
-    >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1024  # float32 moments take 32
-    8
+    Examples:
+        >>> state = jaxfused.compact(jaxfused.adamw(1e-3)).init(jnp.ones((64, 64)))
+        >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 1024  # float32 moments take 32
+        8
     """
     inner, largest = fusion.checked(inner, "inner"), _largest_group(moments, group_size)
 

@@ -49,10 +49,11 @@ def from_compact(params: Params, state: State) -> tuple[Params, State]:
         params: The parameters as they are stored.
         state: Their state, which holds `master_weights`, `stochastic_rounding` or `compact`.
 
-    >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(1, "bfloat16")
-    >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
-    >>> print(params, jaxfused.from_compact(params, state)[0])
-    [1] [0.99902344]
+    Examples:
+        >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(1, "bfloat16")
+        >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
+        >>> print(params, jaxfused.from_compact(params, state)[0])
+        [1] [0.99902344]
     """
     if not formats.find(state, *formats.NAMES):
         raise ValueError(
@@ -158,11 +159,12 @@ def to_compact(
         dtype: One dtype for all parameters, or a tree of them. By default those under
             `master_weights` or `stochastic_rounding` become bfloat16.
 
-    >>> full, params = optax.adamw(1e-3), jnp.array([0.1, 0.2])
-    >>> tx = jaxfused.master_weights(jaxfused.compact(full))
-    >>> params, state = jaxfused.to_compact(tx, params, full.init(params))
-    >>> print(params, jaxfused.from_compact(params, state)[0])
-    [0.100098 0.200195] [0.1 0.2]
+    Examples:
+        >>> full, params = optax.adamw(1e-3), jnp.array([0.1, 0.2])
+        >>> tx = jaxfused.master_weights(jaxfused.compact(full))
+        >>> params, state = jaxfused.to_compact(tx, params, full.init(params))
+        >>> print(params, jaxfused.from_compact(params, state)[0])
+        [0.100098 0.200195] [0.1 0.2]
     """
     tx = fusion.checked(tx)
     dtypes = _dtypes(tx, params, dtype)
@@ -213,10 +215,11 @@ def upgrade(restore: Callable[[PyTree], PyTree], like: PyTree) -> PyTree:
         like: Any tree that holds a state from `init`, of the optimizer that saved the checkpoint.
             Format 1 does not record `bits` or `moments`, so they must be the same.
 
-    >>> like = jaxfused.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
-    >>> saved = optax.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
-    >>> print(jaxfused.upgrade(lambda template: saved, like)[0].sum_of_squares.dtype)
-    float32
+    Examples:
+        >>> like = jaxfused.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
+        >>> saved = optax.adagrad(0.1).init(jnp.ones(2, "bfloat16"))
+        >>> print(jaxfused.upgrade(lambda template: saved, like)[0].sum_of_squares.dtype)
+        float32
     """
     if not callable(restore):
         raise TypeError(f"`restore` must be a function of a template, but is {restore!r}.")

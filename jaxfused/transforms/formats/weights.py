@@ -206,12 +206,13 @@ def master_weights(
     References:
         Micikevicius et al., 2018, "Mixed Precision Training". https://arxiv.org/abs/1710.03740
 
-    >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(2, "bfloat16")
-    >>> state = tx.init(params)
-    >>> for _ in range(8):  # Each update is too small for bfloat16 alone.
-    ...     params, state = jaxfused.step(tx, jnp.ones_like(params), state, params)
-    >>> print(params)
-    [0.992188 0.992188]
+    Examples:
+        >>> tx, params = jaxfused.master_weights(jaxfused.sgd(2**-10)), jnp.ones(2, "bfloat16")
+        >>> state = tx.init(params)
+        >>> for _ in range(8):  # Each update is too small for bfloat16 alone.
+        ...     params, state = jaxfused.step(tx, jnp.ones_like(params), state, params)
+        >>> print(params)
+        [0.992188 0.992188]
     """
     inner = fusion.checked(inner, "inner")
     if not isinstance(bits, numbers.Integral) or bits not in _LOW_BITS:
@@ -293,10 +294,11 @@ def stochastic_rounding(
     References:
         Zamirai et al., 2020, "Revisiting BFloat16 Training". https://arxiv.org/abs/2010.06192
 
-    >>> tx, params = jaxfused.stochastic_rounding(optax.sgd(1e-3)), jnp.ones(10_000, "bfloat16")
-    >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
-    >>> print(f"{params.mean(dtype='float32'):.4f}")
-    0.9990
+    Examples:
+        >>> tx, params = jaxfused.stochastic_rounding(optax.sgd(1e-3)), jnp.ones(10_000, "bfloat16")
+        >>> params, state = jaxfused.step(tx, jnp.ones_like(params), tx.init(params), params)
+        >>> print(f"{params.mean(dtype='float32'):.4f}")
+        0.9990
     """
     inner, seed = fusion.checked(inner, "inner"), _checked_seed(seed)
     narrow_leaves = functools.partial(_narrow_leaves, "stochastic_rounding", dtypes=(jnp.bfloat16,))

@@ -160,10 +160,11 @@ def muon(
             https://arxiv.org/abs/2502.16982
         Amsel et al., 2025, "The Polar Express". https://arxiv.org/abs/2505.16932
 
-    >>> tx, params = jaxfused.muon(0.1), jnp.zeros((2, 2))
-    >>> params, state = jaxfused.step(tx, jnp.eye(2) * 1e30, tx.init(params), params)
-    >>> print(f"{params[0, 0]:.2f}")
-    -0.11
+    Examples:
+        >>> tx, params = jaxfused.muon(0.1), jnp.zeros((2, 2))
+        >>> params, state = jaxfused.step(tx, jnp.eye(2) * 1e30, tx.init(params), params)
+        >>> print(f"{params[0, 0]:.2f}")
+        -0.11
     """
     if consistent_rms is not None:
         hyperparameters.check_positive(consistent_rms=consistent_rms)
@@ -223,9 +224,10 @@ def scale_by_muon(
         axis_name: As in `muon`.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    >>> tx, grads = jaxfused.scale_by_muon("polar_express", 8), jnp.diag(jnp.array([3.0, -0.1]))
-    >>> print(jnp.diag(tx.update(grads, tx.init(grads), grads)[0]).round(2))
-    [ 1. -1.]
+    Examples:
+        >>> tx, grads = jaxfused.scale_by_muon("polar_express", 8), jnp.diag(jnp.array([3.0, -0.1]))
+        >>> print(jnp.diag(tx.update(grads, tx.init(grads), grads)[0]).round(2))
+        [ 1. -1.]
     """
     settings = momentum.checked(
         ns_coeffs,

@@ -136,10 +136,11 @@ def normuon(
         Li et al., 2025, "NorMuon: Making Muon more efficient and scalable".
             https://arxiv.org/abs/2510.05491
 
-    >>> tx, params = jaxfused.normuon(1.0, consistent_rms=0.2), jnp.zeros((1, 2))
-    >>> params, state = jaxfused.step(tx, jnp.array([[1.0, -100]]), tx.init(params), params)
-    >>> print(params.round(3))
-    [[-0.2  0.2]]
+    Examples:
+        >>> tx, params = jaxfused.normuon(1.0, consistent_rms=0.2), jnp.zeros((1, 2))
+        >>> params, state = jaxfused.step(tx, jnp.array([[1.0, -100]]), tx.init(params), params)
+        >>> print(params.round(3))
+        [[-0.2  0.2]]
     """
     hyperparameters.check_decay(beta2=beta2)
     if consistent_rms is not None:

@@ -116,13 +116,14 @@ def soap(
         Vyas et al., 2024, "SOAP: Improving and Stabilizing Shampoo using Adam".
             https://arxiv.org/abs/2409.11321
 
-    >>> tx, params = jaxfused.soap(0.1), jnp.zeros((2, 1))
-    >>> state = tx.init(params)
-    >>> for grads in [[1.0], [1.0]], [[3.0], [1.0]]:
-    ...     params, state = jaxfused.step(tx, jnp.array(grads), state, params)
-    ...     print(f"{params[0, 0]:.2f}")
-    0.00
-    -0.10
+    Examples:
+        >>> tx, params = jaxfused.soap(0.1), jnp.zeros((2, 1))
+        >>> state = tx.init(params)
+        >>> for grads in [[1.0], [1.0]], [[3.0], [1.0]]:
+        ...     params, state = jaxfused.step(tx, jnp.array(grads), state, params)
+        ...     print(f"{params[0, 0]:.2f}")
+        0.00
+        -0.10
     """
     link = _link(
         b1,
@@ -172,10 +173,11 @@ def scale_by_soap(
         axis_name: As in `soap`.
         implementation: None, "pallas" or "xla". See `fuse_fn`.
 
-    >>> tx, grads = jaxfused.scale_by_soap(), {"w": jnp.eye(2), "b": jnp.array([4.0, -0.5])}
-    >>> updates, state = tx.update(grads, tx.init(grads), grads)
-    >>> print(updates["b"].round(2), state.sides["w"].rows.basis.shape)
-    [ 1. -1.] (2, 2)
+    Examples:
+        >>> tx, grads = jaxfused.scale_by_soap(), {"w": jnp.eye(2), "b": jnp.array([4.0, -0.5])}
+        >>> updates, state = tx.update(grads, tx.init(grads), grads)
+        >>> print(updates["b"].round(2), state.sides["w"].rows.basis.shape)
+        [ 1. -1.] (2, 2)
     """
     link = _link(
         b1,

@@ -19,14 +19,14 @@ QUICK := tests/fusion/planning \
 	$(addprefix tests/test_package.py::test_, \
 		every_module_imports_as_the_architecture_page_says \
 		private_jax_stands_in_one_place \
-		the_exports_are_the_documented_names \
+		the_exports_are_the_imported_names \
 		a_docstring_describes_each_argument \
 		importing_and_making_an_optimizer_start_no_back_end_and_load_no_gpu_module) \
 	tests/transforms/test_bad_input.py::test_a_bad_argument_is_named \
 	tests/transforms/matrix/test_muon.py::test_a_bad_argument_is_named \
 	tests/pallas/multi_tensor/test_ops.py::test_every_operation_that_kernels_take_is_tested
 
-.PHONY: setup demo test test-quick test-routes test-optax test-package lint check bench
+.PHONY: setup demo test test-quick test-routes test-optax test-package lint check bench docs
 
 setup: $(READY)
 
@@ -59,6 +59,13 @@ check: lint test
 
 bench: $(READY)
 	$(VENV)/bin/python -m jaxfused.bench $(ARGS)
+
+# The site has the checkout's layout, so that a link works in both.
+docs: $(READY)
+	mkdir -p build/pages
+	ln -sf $(addprefix ../../,README.md CHANGELOG.md docs examples notebooks jaxfused) build/pages/
+	$(VENV)/bin/mkdocs build --strict
+	$(VENV)/bin/python .ci/check_site.py build/site
 
 $(READY): pyproject.toml constraints.txt
 	$(if $(UV),$(UV) venv -q --seed --allow-existing --python $(PYTHON),$(PYTHON) -m venv) $(VENV)

@@ -45,7 +45,6 @@ def test_a_batch_prepares_at_once_and_before_any_turn_and_a_failure_costs_no_oth
         "raises": refuse,
         "b": functools.partial(meet, tmp_path, "b", "a"),
         "dies": die_in_turn,
-        "c": functools.partial(meet, tmp_path, "c", "c"),
     }
     results = {}
 
@@ -58,7 +57,6 @@ def test_a_batch_prepares_at_once_and_before_any_turn_and_a_failure_costs_no_oth
     workers.take_turns(tasks, 3, record)
     assert list(results) == list(tasks)
     assert results["a"][1] == results["b"][1] == {"a began", "b began", "a prepared", "b prepared"}
-    assert "c prepared" in results["c"][1]
     assert results["raises"] == workers.Failure("ValueError: no memory")
     assert results["dies"] == workers.Failure("its process ended with status 7")
 

@@ -1,5 +1,6 @@
 """The demo and the examples."""
 
+import importlib
 import re
 import runpy
 
@@ -38,14 +39,19 @@ def test_the_demo_learns_alike_with_muon_in_each_dtype(demo, capsys):
     assert narrow[1] < narrow[0] - 0.5
 
 
-def test_the_demo_learns_alike_in_five_bytes_a_parameter(monkeypatch, capsys, tmp_path):
+def test_a_gpt_learns_alike_in_five_bytes_a_parameter(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example = runpy.run_path(str(ROOT / "examples" / "compare_formats.py"))
-    tiny = example["train_gpt"].Size(64, 1, context=16, batch=8, steps=30, dtype="float32")
-    monkeypatch.setitem(example["train_gpt"].SIZES, "small", tiny)
+    training = importlib.import_module("training")
+    model = training.GPT(width=64, layers=1, heads=2, dtype="float32", attention="xla")
+    tiny = training.Size(model, context=16, batch=8, steps=30, held_out_batches=4, rate=0.01)
+    monkeypatch.setitem(training.SIZES, "small", tiny)
     options = ["--size", "small", "--seeds", "1", "--plot", str(tmp_path / "curves.svg")]
-    example["main"](["--format", "24 bits, int8 moments", *options])
-    wide, narrow = (line[24:].split() for line in capsys.readouterr().out.splitlines()[-2:])
+    example["main"](["--format", "24 bits, int8 moments", "--rates", "1e-5", "0.01", *options])
+    *lines, edge = capsys.readouterr().out.splitlines()
+    assert edge.startswith("float32: the best rate, 0.01,")
+    assert sum("rate 1e-05" in line for line in lines) == 1  # Only float32 searches.
+    wide, narrow = (line[24:].split() for line in lines[-2:])
     assert float(narrow[0]) < 5.3 and float(wide[0]) == 12
     assert float(narrow[1]) == pytest.approx(float(wide[1]), rel=0.01) and float(wide[1]) < 4
     assert (tmp_path / "curves.svg").stat().st_size

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxfused.fusion import split, split_product, symmetric_product
 from jaxfused.transforms.common import precision
+from jaxfused.transforms.matrix.lapack import singly_on_cpu
 
 PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
 _FLOOR = 1e-8  # optax's, for the divisors of "aol" and "schatten".
@@ -181,7 +182,8 @@ def _rescaled(
     inverse = jnp.minimum(inverse, limits.max)[:, None, None]  # It overflows for a subnormal norm.
     tiny = float(limits.tiny) ** 0.5
     if preconditioning == "spectral":
-        divisor = jnp.linalg.norm(x, 2, (1, 2), keepdims=True) + eps * inverse
+        norms = singly_on_cpu(lambda x: jnp.linalg.norm(x, 2, (-2, -1), keepdims=True), x)
+        divisor = norms + eps * inverse
         x = x / jnp.maximum(divisor, tiny).astype(x.dtype)
     if preconditioning in ("frobenius", "spectral"):
         return (first := algebra.start(x)), algebra.gram(first)

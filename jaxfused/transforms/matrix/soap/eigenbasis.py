@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxfused.transforms.matrix.lapack import singly_on_cpu
 from jaxfused.transforms.matrix.soap.products import product
 from jaxfused.transforms.matrix.soap.state import Side
 
@@ -123,8 +124,12 @@ def _by_blocks(
 
 def _solved(square: jax.Array, rows: jax.Array) -> jax.Array:
     """`inv(cholesky(square)) @ rows`."""
-    factor = lax.linalg.cholesky(square, symmetrize_input=False)
-    return lax.linalg.triangular_solve(factor, rows, left_side=True, lower=True)
+
+    def solve(square: jax.Array, rows: jax.Array) -> jax.Array:
+        factor = lax.linalg.cholesky(square, symmetrize_input=False)
+        return lax.linalg.triangular_solve(factor, rows, left_side=True, lower=True)
+
+    return singly_on_cpu(solve, square, rows)
 
 
 def _upper_factor(matrix: jax.Array, method: Method) -> jax.Array:

@@ -30,6 +30,7 @@ nav:
       - docs/axes.md
   - Measurements:
       - docs/performance.md
+      - docs/time-to-loss.md
       - docs/benchmark.md
   - Reference:
       - docs/api.md

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import config
+from jax._src.core import get_axis_env
 from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -85,3 +86,8 @@ def layout(x: Operand) -> Hashable:
 
 def weakly_typed(x: Operand, dtype: np.dtype) -> jax.Array:
     return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=True, sharding=None)
+
+
+def mapped_axes() -> frozenset[Hashable]:
+    """The Explicit axes that split the members of the `vmap`s around. No type inside has them."""
+    return get_axis_env().explicit_mesh_axis_names

@@ -29,7 +29,8 @@ def for_each_matrix(leaf: Leaf, batch_axes: Sequence[int], value: jax.Array) -> 
     shape, like = (*(leaf.shape[i] for i in batch_axes), *value.shape), _sharding(leaf)
     of_leaf, mesh = shards.dimensions(like, leaf.ndim), like.mesh.abstract_mesh
     splits = [*(of_leaf[i] for i in batch_axes), *[()] * value.ndim]
-    splits = shards.refined(splits, shape, shards.open_axes(mesh), mesh.shape)
+    free = tuple(x for x in shards.open_axes(mesh) if x not in types.mapped_axes())
+    splits = shards.refined(splits, shape, free, mesh.shape)
     sizes = shape[: len(batch_axes)]
     if any(splits) and isinstance(like.mesh, Mesh):  # It may not fit on one device.
         sharding = NamedSharding(like.mesh, shards.spec_of(splits))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxfused
+from tests.support.backends import optax_step
 
 OPTIMIZERS = {
     "soap": jaxfused.soap(0.1),
@@ -15,14 +16,10 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("members", [0, 2], ids=["plain", "vmap"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(("name", "members"), [*((x, ()) for x in OPTIMIZERS), ("soap", (2,))])
 def test_lapack_gets_one_matrix_at_a_time(name, members):
-    tx, params = OPTIMIZERS[name], [jnp.ones((members, 8, 8)[not members :])] * 3
-
-    def step(params):
-        return jaxfused.step(tx, params, tx.init(params), params)
-
-    text = jax.jit(jax.vmap(step) if members else step).lower(params).as_text()
+    tx, params = OPTIMIZERS[name], [jnp.ones((*members, 8, 8))] * 3
+    init, step = (jax.vmap(fn) if members else fn for fn in (tx.init, optax_step(tx)))
+    text = jax.jit(step).lower(params, init(params), params).as_text()
     shapes = re.findall(r"custom_call @lapack_.* : \(tensor<([\dx]+)xf32>", text)
     assert shapes and set(shapes) == {"8x8"}

@@ -75,6 +75,22 @@ def test_no_device_holds_anothers_bases(emulated, name, kind, start):
     assert all(got[k].sharding.is_equivalent_to(x.sharding, x.ndim) for k, x in params.items())
 
 
+@pytest.mark.parametrize(("kind", "named"), [("Explicit", None), ("Auto", "data")])
+def test_the_members_of_a_vmap_may_lie_on_different_devices(emulated, kind, named):
+    mesh, tx = meshes.grid(AxisType[kind]), make()
+    params, gradients, expected = soap.problem([(8, *SQUARE)])
+    params = meshes.place(params, mesh, [P("data")])
+    with jax.set_mesh(mesh):
+        state = jax.jit(jax.vmap(tx.init, spmd_axis_name=named))(params)
+        assert share_on_a_device(state) == 1 / 8
+        # As with optax, `init` leaves the members' counts replicated.
+        state = jax.tree.map(lambda x: jax.device_put(x, P("data")) if x.ndim == 1 else x, state)
+        step = jax.jit(jax.vmap(optax_step(tx), spmd_axis_name=named))
+        for grads in gradients:
+            params, state = step(params, state, meshes.place(grads, mesh, [P("data")]))
+    ref.assert_close(params, expected, TOLERANCE)
+
+
 def test_16_bits_travel_to_the_same_result_as_on_one_device(emulated):
     (params, gradients, _), tx = soap.problem([SQUARE] * 2), make(precision="bfloat16")
     spread = meshes.place(params, meshes.grid(AxisType.Auto), [P(BOTH)] * 2)

@@ -31,6 +31,7 @@ CHECK_TEXT = (
 )
 CHECK_LOSS = 4.48006  # Of `MODEL` on that text, from `transformers.GPT2LMHeadModel` in float32.
 HELD_OUT_WINDOWS = 32  # At most.
+MOST_PASSES = 4  # Beyond a few, the model learns the text by heart.
 # On a GPU the order of atomic sums and the autotuner's choices would differ from run to run.
 REPEATABLE = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
 
@@ -112,7 +113,9 @@ def fine_tune(name: str, model: GPT2, tokens: np.ndarray, args: argparse.Namespa
     lowered = make_step(recipe, tx, loss).lower(params, state, batch_of(0, training, args))
     train_step = lowered.compile()
 
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
+    )
     with ocp.CheckpointManager(args.out / name / "checkpoints", options=options) as manager:
         if done := manager.latest_step() or 0:
             print(f"{name}: resuming after step {done}", file=sys.stderr)
@@ -123,7 +126,7 @@ def fine_tune(name: str, model: GPT2, tokens: np.ndarray, args: argparse.Namespa
         for step in bar:
             params, state, value = train_step(params, state, batch_of(step, training, args))
             if not math.isfinite(value):
-                sys.exit(f"{name}: the loss is {value} at step {step}. Try a lower --rate.")
+                sys.exit(f"The loss is {value} at step {step}. Try a lower --rate and a new --out.")
             bar.set_postfix(loss=f"{value:.3f}", refresh=False)
             if step % args.save_every == 0 or step == args.steps:
                 manager.save(step, args=ocp.args.StandardSave((params, state)))
@@ -160,6 +163,20 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def claim(out: pathlib.Path, settings: dict[str, Any]) -> None:
+    """Refuses a folder with the work of another run, which would be continued or overwritten."""
+    record = out / "settings.json"
+    if not any(out.glob("*/checkpoints/*[0-9]")) and not any(out.glob("*/model")):
+        out.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps(settings, indent=1) + "\n")
+    for name, was in json.loads(record.read_text()).items():
+        if (now := settings.get(name)) != was:
+            raise ValueError(
+                f"it holds a run with {name} {was}, not {now}."
+                " Resume that as it was, or give another folder"
+            )
+
+
 def prepare(argv: Sequence[str] | None) -> tuple[GPT2, np.ndarray, argparse.Namespace]:
     """Refuses bad input before any training, and a bad file before the download."""
     parser = make_parser()
@@ -175,7 +192,7 @@ def prepare(argv: Sequence[str] | None) -> tuple[GPT2, np.ndarray, argparse.Name
         parser.error(f"{args.text} is empty")
     try:
         model = GPT2.open(args.model)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The readers of these files raise no narrower kind.
         parser.error(f"--model: cannot load {args.model}: {error}")
     if args.context > model.positions:
         parser.error(f"--context is {args.context}, but the model has {model.positions} positions")
@@ -186,29 +203,24 @@ def prepare(argv: Sequence[str] | None) -> tuple[GPT2, np.ndarray, argparse.Name
             " Give a longer text or a shorter context"
         )
 
-    # With other settings, a checkpoint would continue into a run that nobody asked for.
-    settings = {f"--{x}": getattr(args, x) for x in ("model", "steps", "batch", "context", "rate")}
-    settings["the text's hash"] = hashlib.sha256(text.encode()).hexdigest()[:16]
-    args.out, record = args.out.resolve(), args.out / "settings.json"
-    if any(args.out.glob("*/checkpoints/*")):
-        for name, was in json.loads(record.read_text()).items():
-            if settings[name] != was:
-                parser.error(
-                    f"{args.out} holds a run with {name} {was}, not {settings[name]}."
-                    " Resume it as it was, or give another --out"
-                )
-    else:
-        try:
-            args.out.mkdir(parents=True, exist_ok=True)
-            record.write_text(json.dumps(settings, indent=1) + "\n")
-        except OSError as error:
-            parser.error(f"--out: cannot write to {args.out}: {error.strerror}")
+    settings = {f"--{x}": getattr(args, x) for x in ("steps", "batch", "context", "rate")}
+    settings["the text's hash"] = hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
+    settings["the model's hash"] = model.digest()[:16]
+    args.out = args.out.resolve()
+    try:
+        claim(args.out, settings)
+    except (OSError, ValueError) as error:
+        parser.error(f"--out: cannot use {args.out}: {error}")
     return model, tokens, args
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     model, tokens, args = prepare(argv)
-    print(f"{len(tokens):,} tokens, on {jax.devices()[0].device_kind}.", flush=True)
+    passes = args.steps * args.batch * args.context / (0.9 * len(tokens))
+    device = jax.devices()[0].device_kind
+    print(f"{passes:.2f} passes over {len(tokens):,} tokens, on {device}.", flush=True)
+    if passes > MOST_PASSES:
+        print("So many may raise the held-out loss. Take fewer --steps, or a longer text.")
     if args.model == MODEL:
         check(model)
     try:

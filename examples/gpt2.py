@@ -1,6 +1,7 @@
 """GPT-2 with its layers under `scan`, read from and written to Hugging Face's files."""
 
 import dataclasses
+import hashlib
 import json
 import pathlib
 import shutil
@@ -24,6 +25,7 @@ _IN_A_LAYER = [
     for part in ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
     for kind in ("weight", "bias")
 ]
+_DEFAULTS = {"n_layer": 12, "n_head": 12, "n_positions": 1024, "layer_norm_epsilon": 1e-5}
 # Other values of these would need other arithmetic. A configuration may leave them out.
 _ASSUMED = {
     "model_type": "gpt2",
@@ -43,12 +45,15 @@ class GPT2:
     heads: int
     positions: int
     epsilon: float
+    tokenizer: tokenizers.Tokenizer
 
     @classmethod
     def open(cls, name: str) -> "GPT2":
         """`name` is a folder, or a model on Hugging Face, which is downloaded once."""
         folder = pathlib.Path(name)
         if not folder.is_dir():
+            if name.startswith((".", "/")) or len(folder.parts) > 2:
+                raise ValueError("there is no such folder")
             files = [huggingface_hub.hf_hub_download(name, file) for file in _FILES]
             folder = pathlib.Path(files[0]).parent
         if missing := [file for file in _FILES if not (folder / file).is_file()]:
@@ -57,12 +62,24 @@ class GPT2:
         for key, value in _ASSUMED.items():
             if config.get(key, value) != value:
                 raise ValueError(f"its {key} is {config[key]!r}, and GPT-2's is {value!r}")
-        keys = "n_layer", "n_head", "n_positions", "layer_norm_epsilon"
-        return cls(folder, *(config[key] for key in keys))
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / _TOKENIZER))
+        tokenizer.no_truncation()  # A saved tokenizer may be set to cut or pad each text.
+        tokenizer.no_padding()
+        with safetensors.safe_open(folder / _WEIGHTS, "numpy") as weights:
+            names = {x.removeprefix("transformer."): x for x in weights.offset_keys()}
+            rows = weights.get_slice(names["wte.weight"]).get_shape()[0]
+        if (tokens := tokenizer.get_vocab_size()) > rows:
+            raise ValueError(f"its tokenizer has {tokens} tokens, and its embedding only {rows}")
+        sizes = (config.get(key, default) for key, default in _DEFAULTS.items())
+        return cls(folder, *sizes, tokenizer)
 
     def encode(self, text: str) -> np.ndarray:
-        tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / _TOKENIZER))
-        return np.array(tokenizer.encode(text).ids, np.int32)
+        return np.array(self.tokenizer.encode(text).ids, np.int32)
+
+    def digest(self) -> str:
+        """A hash of the weights."""
+        with (self.folder / _WEIGHTS).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def read(self) -> Params:
         """The weights, on the host."""
@@ -83,8 +100,9 @@ class GPT2:
         folder.mkdir(exist_ok=True)
         saved = layers | {name: params[name] for name in _OUTSIDE}
         safetensors.numpy.save_file(saved, folder / _WEIGHTS, {"format": "pt"})
-        for file in _CONFIG, _TOKENIZER:
-            shutil.copyfile(self.folder / file, folder / file)
+        config = json.loads((self.folder / _CONFIG).read_text()) | {"dtype": "float32"}
+        (folder / _CONFIG).write_text(json.dumps(config, indent=1) + "\n")
+        shutil.copyfile(self.folder / _TOKENIZER, folder / _TOKENIZER)
 
     def loss(self, params: Params, windows: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
         """The mean cross-entropy of each next token. Matrix products take operands in `dtype`."""

@@ -146,7 +146,8 @@ def test_the_shortest_file_and_a_single_step_train(example, folder, tmp_path, ca
         (["--rate", "nan"], "--rate must be a positive number"),
         (["--context", "33"], "the model has 32 positions"),
         (["--model", str(ROOT / "docs")], "it has no config.json"),
-        (["--out", str(ROOT / "README.md")], "--out: cannot write"),
+        (["--model", "./missing"], "there is no such folder"),
+        (["--out", str(ROOT / "README.md")], "--out: cannot use"),
     ],
 )
 def test_a_bad_option_is_named(example, folder, tmp_path, capsys, more, message):
@@ -168,6 +169,34 @@ def test_a_checkpoint_of_other_settings_is_kept(example, folder, unbroken, tmp_p
     argv = options(folder, unbroken, text=tmp_path / "other.txt")
     assert "the text's hash" in refusal(example, capsys, argv)
     assert (sorted(unbroken.rglob("*")), (unbroken / "settings.json").read_text()) == before
+
+
+def test_a_trained_model_is_not_overwritten(example, folder, unbroken, tmp_path, capsys):
+    out = shutil.copytree(unbroken, tmp_path / "out", ignore=shutil.ignore_patterns("checkpoints"))
+    argv = options(folder, out, "--model", str(out / "float32" / "model"))
+    assert "the model's hash" in refusal(example, capsys, argv)
+    (out / "settings.json").unlink()
+    assert "settings.json" in refusal(example, capsys, options(folder, out))
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_model_with_a_cut_file_is_refused(example, folder, tmp_path, capsys, file):
+    model = shutil.copytree(folder / "tiny", tmp_path / "cut")
+    (model / file).write_bytes((model / file).read_bytes()[:-10])
+    argv = options(folder, tmp_path, "--model", str(model))
+    assert "--model: cannot load" in refusal(example, capsys, argv)
+
+
+def test_a_saved_tokenizer_neither_cuts_the_text_nor_outgrows_the_model(example, folder, tmp_path):
+    model = shutil.copytree(folder / "tiny", tmp_path / "other")
+    tokenizer = example.GPT2.open(str(model)).tokenizer
+    tokenizer.enable_truncation(8)
+    tokenizer.save(str(model / "tokenizer.json"))
+    assert len(example.GPT2.open(str(model)).encode("x" * 100)) == 100
+    tokenizer.add_tokens(["new"])
+    tokenizer.save(str(model / "tokenizer.json"))
+    with pytest.raises(ValueError, match="257 tokens, and its embedding only 256"):
+        example.GPT2.open(str(model))
 
 
 def test_the_check_stops_at_a_model_that_is_not_gpt2(example, folder, monkeypatch):

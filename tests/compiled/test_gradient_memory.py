@@ -94,5 +94,6 @@ def test_two_passes_over_unrolled_layers_hold_one_large_gradient_and_copy_no_wei
     compiled = compile_for("sm_90", lower_in_backward, llama.Llama(layers=8), "clip")
     assert compiled.kernels and not compiled.warnings
     # The embedding's gradient takes 131 MB, the logits and theirs 33, and each layer about 33.
-    assert compiled.temporary_bytes < 470e6
+    # JAX 0.11 plans 386 MB and JAX 0.12 470, so a second large gradient would exceed this on both.
+    assert compiled.temporary_bytes < 500e6
     assert not re.findall(r"\[\d+,\d+\]\S* copy\(", compiled.text)

@@ -8,28 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import optax
 import study
-from training import ADAMW, Contestant
+from training import ADAMW, OPTAX_ADAMW, Contestant, clipped
 
-from jaxfused import adamw, clip_by_global_norm, compact, master_weights, stochastic_rounding
+import jaxfused
+from jaxfused import adamw, compact, master_weights, stochastic_rounding
 
 BASELINE = "float32"
 
 
-def _with_optax(rate: optax.Schedule) -> optax.GradientTransformation:
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, **ADAMW))
-
-
 def _wrapped(dtype: str, wrap: Callable[[Any], Any]) -> Contestant:
-    return Contestant(
-        lambda rate: optax.chain(clip_by_global_norm(1.0), wrap(adamw(rate, **ADAMW))), dtype
-    )
+    return clipped(jaxfused, lambda rate: wrap(adamw(rate, **ADAMW)))._replace(dtype=dtype)
 
 
 FORMATS = {
-    BASELINE: Contestant(_with_optax, "float32"),
-    "plain bfloat16": Contestant(_with_optax, "bfloat16"),
+    BASELINE: OPTAX_ADAMW,
+    "plain bfloat16": OPTAX_ADAMW._replace(dtype="bfloat16"),
     "32 bits": _wrapped("bfloat16", master_weights),
     "24 bits": _wrapped("bfloat16", lambda tx: master_weights(tx, bits=24)),
     "rounded": _wrapped("bfloat16", stochastic_rounding),

@@ -5,8 +5,7 @@ Each optimizer gets the same search for its learning rate, and then several seed
 
 import math
 import pathlib
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ import numpy as np
 import optax
 import study
 from rotary_gpt import Params, are_matrices
-from training import ADAMW, WEIGHT_DECAY, Contestant, Run
+from training import ADAMW, OPTAX_ADAMW, WEIGHT_DECAY, Run, clipped
 
 import jaxfused
 
@@ -27,12 +26,6 @@ MARGIN = 0.02
 def _stacks(params: Params) -> Params:
     numbers = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
     return jax.tree.map(lambda is_matrix: numbers if is_matrix else None, are_matrices(params))
-
-
-def _clipped(library: ModuleType, optimizer: Callable[..., Any], **options: Any) -> Contestant:
-    return Contestant(
-        lambda rate: optax.chain(library.clip_by_global_norm(1.0), optimizer(rate, **options))
-    )
 
 
 MUON: dict[str, Any] = {
@@ -48,12 +41,12 @@ SOAP: dict[str, Any] = {
 }
 # Not `optax.flatten`: it pays for many small leaves, and these are few and large.
 OPTIMIZERS = {
-    BASELINE: _clipped(optax, optax.adamw, **ADAMW),
-    "optax muon": _clipped(optax, optax.contrib.muon, **MUON),
-    "adamw": _clipped(jaxfused, jaxfused.adamw, **ADAMW),
-    "muon": _clipped(jaxfused, jaxfused.muon, **MUON),
-    "normuon": _clipped(jaxfused, jaxfused.normuon, **MUON),
-    "soap": _clipped(jaxfused, jaxfused.soap, **SOAP),
+    BASELINE: OPTAX_ADAMW,
+    "optax muon": clipped(optax, optax.contrib.muon, **MUON),
+    "adamw": clipped(jaxfused, jaxfused.adamw, **ADAMW),
+    "muon": clipped(jaxfused, jaxfused.muon, **MUON),
+    "normuon": clipped(jaxfused, jaxfused.normuon, **MUON),
+    "soap": clipped(jaxfused, jaxfused.soap, **SOAP),
 }
 
 

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, TypedDict
 
 import jax
@@ -93,6 +94,15 @@ class Text:
 class Contestant(NamedTuple):
     optimizer: Callable[[optax.Schedule], optax.GradientTransformation]
     dtype: str = "float32"  # Of the parameters.
+
+
+def clipped(library: ModuleType, optimizer: Callable[..., Any], **options: Any) -> Contestant:
+    return Contestant(
+        lambda rate: optax.chain(library.clip_by_global_norm(1.0), optimizer(rate, **options))
+    )
+
+
+OPTAX_ADAMW = clipped(optax, optax.adamw, **ADAMW)  # The baseline of both studies.
 
 
 class State(NamedTuple):

@@ -1,12 +1,14 @@
 """What `time_to_loss.py` and `compare_formats.py` share: options, the search and the JSON."""
 
 import argparse
+import concurrent.futures
 import dataclasses
 import hashlib
 import importlib.util
 import json
 import math
 import pathlib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -110,8 +112,7 @@ class _Runner:
 
     report: Report
     path: pathlib.Path | None
-    make_trainer: Callable[[str], training.Trainer]
-    trainers: dict[str, training.Trainer] = dataclasses.field(default_factory=dict)
+    trainers: Mapping[str, training.Trainer]
 
     def save(self) -> None:
         if self.path:  # In one move, so that an interruption leaves a whole file.
@@ -124,15 +125,12 @@ class _Runner:
         for run in result["runs"]:
             if (run["rate"], run["seed"]) == (rate, seed):
                 return run
-        if name not in self.trainers:
-            trainer = self.trainers[name] = self.make_trainer(name)
-            result["compile_s"] = trainer.compile_s
-            result["bytes_a_parameter"] = trainer.stored_bytes / trainer.parameters
-            print(f"{name}: compiled and warmed up in {trainer.compile_s:.1f} s", flush=True)
-        result["runs"].append(run := self.trainers[name].run(rate, seed))
+        trainer = self.trainers[name]
+        result["bytes_a_parameter"] = trainer.stored_bytes / trainer.parameters
+        result["runs"].append(run := trainer.run(rate, seed))
         self.save()
         print(
-            f"  rate {rate:g}, seed {seed}: held-out loss {run['held_out'][-1]:.4f} after "
+            f"{name}, rate {rate:g}, seed {seed}: held-out loss {run['held_out'][-1]:.4f} after "
             f"{run['training_s'][-1]:.1f} s, and {run['evaluation_s']:.1f} s of evaluation",
             flush=True,
         )
@@ -146,6 +144,23 @@ class _Runner:
         for seed in range(1, seeds):
             self.run(name, rate, seed)
         return rate
+
+
+def _compile(
+    size: training.Size, contestants: Mapping[str, Contestant], text: training.Text
+) -> dict[str, training.Trainer]:
+    """All at once, and before any is timed."""
+    print("Compiling...", flush=True)
+    started, trainers = time.perf_counter(), dict[str, training.Trainer]()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for name, contestant in contestants.items():
+            trainers[name] = training.Trainer(size, contestant, text, pool)
+            if len(trainers) == 1:  # The others then get the algorithms that XLA has chosen for it.
+                trainers[name].warm_up()
+    for trainer in list(trainers.values())[1:]:
+        trainer.warm_up()
+    print(f"That took {time.perf_counter() - started:.0f} s.", flush=True)
+    return trainers
 
 
 def _train(
@@ -177,7 +192,7 @@ def _train(
         if report[key] != value:
             parser.error(f"--resume: {args.json} has the {key} {report[key]}, but this is {value}")
     print(_describe(report), flush=True)
-    runner = _Runner(report, args.json, lambda x: training.Trainer(size, contestants[x], text))
+    runner = _Runner(report, args.json, _compile(size, contestants, text))
     rates = sorted(set(args.rates or (size.rate * 2**i for i in range(-4, 5))))
     for name in contestants:
         rate = runner.compete(name, rates, args.seeds)

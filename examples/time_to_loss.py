@@ -72,14 +72,14 @@ def _time_to(target: float, runs: Sequence[Run]) -> str:
 def print_table(report: study.Report, target: float) -> None:
     print(
         f"\n{'':12}{'rate':>8}{'seeds':>6}{'held out':>10}{'spread':>8}{'ms a step':>11}"
-        f"{'compile s':>11}  seconds to {target:.4f}"
+        f"  seconds to {target:.4f}"
     )
     for name, runs in study.seeds_of(report).items():
         result, (loss, spread) = report["contestants"][name], study.mean_and_spread(runs)
         step_ms = 1e3 * np.mean([x["training_s"][-1] for x in runs]) / report["size"]["steps"]
         print(
             f"{name:12}{result['rate']:8g}{len(runs):6}{loss:10.4f}{spread:8.2%}{step_ms:11.2f}"
-            f"{result['compile_s']:11.1f}  {_time_to(target, runs)}"
+            f"  {_time_to(target, runs)}"
         )
     study.print_edges(report)
 

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 from types import ModuleType
 from typing import Any, NamedTuple, TypedDict
 
@@ -157,21 +158,24 @@ def train_step(
 
 
 class Trainer:
-    """A contestant's programs, compiled and warmed up."""
+    """A contestant's programs. Its step compiles in the pool."""
 
-    def __init__(self, size: Size, contestant: Contestant, text: Text) -> None:
-        started = time.perf_counter()
+    def __init__(self, size: Size, contestant: Contestant, text: Text, pool: Executor) -> None:
         self._size, self._text = size, text
         self._start = jax.jit(functools.partial(start, size, contestant))
         state, *inputs = self._inputs(size.rate, 0)
         self.parameters = optax.tree.size(state.params)
         self.stored_bytes = sum(x.nbytes for x in jax.tree.leaves(state))
         step = jax.jit(functools.partial(train_step, size, contestant), donate_argnums=0)
-        self._step = step.lower(state, *inputs).compile()
+        self._compiling = pool.submit(step.lower(state, *inputs).compile)
+
+    def warm_up(self) -> None:
+        """Comes before any run."""
+        self._step = self._compiling.result()
+        state, *inputs = self._inputs(self._size.rate, 0)
         for _ in range(_WARMING_STEPS):
             state = self._step(state, *inputs)
         self._held_out_loss(state)
-        self.compile_s = time.perf_counter() - started
 
     def _inputs(self, rate: float, seed: int) -> tuple[State, jax.Array, jax.Array]:
         state = self._start(_draw(self._size.model, seed))

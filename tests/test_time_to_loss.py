@@ -66,7 +66,7 @@ def test_a_saved_report_gives_its_table_and_plot(example, capsys, tmp_path):
         return {"rate": rate, "seed": seed, "held_out": [3.0, last], "training_s": [1.0, seconds]}
 
     def result(rate, *runs):
-        return {"rate": rate, "grid": [0.1, 0.2, 0.4], "compile_s": 7.0, "runs": runs}
+        return {"rate": rate, "grid": [0.1, 0.2, 0.4], "runs": runs}
 
     contestants = {
         "optax adamw": result(0.2, run(0.1, 0, 9, 9), run(0.2, 0, 1.9, 2.1), run(0.2, 1, 2.1, 2.3)),
@@ -89,9 +89,9 @@ def test_a_saved_report_gives_its_table_and_plot(example, capsys, tmp_path):
         return [" ".join(x.split()) for x in capsys.readouterr().out.splitlines()[-4:]]
 
     assert shown("--plot", tmp_path / "curves.svg") == [
-        "rate seeds held out spread ms a step compile s seconds to 2.0400",
-        "optax adamw 0.2 2 2.0000 10.00% 22.00 7.0 not reached in 1 of 2",
-        "muon 0.4 2 1.5000 66.67% 25.00 7.0 2.20 (1.48 to 2.92)",
+        "rate seeds held out spread ms a step seconds to 2.0400",
+        "optax adamw 0.2 2 2.0000 10.00% 22.00 not reached in 1 of 2",
+        "muon 0.4 2 1.5000 66.67% 25.00 2.20 (1.48 to 2.92)",
         "muon: the best rate, 0.4, is at the edge of --rates.",
     ]
     assert "seconds of training on abacus" in (tmp_path / "curves.svg").read_text()

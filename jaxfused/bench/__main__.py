@@ -8,6 +8,7 @@ import json
 import os
 import pathlib
 import tempfile
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ def _lines(name: str, result: dict[str, Any]) -> list[str]:
     ]
     memory = [
         f"{'':30}{who} stores {found['stored']:.3f} bytes a parameter"
-        + (f", and peaks at {found['peak']:.3f} beside the gradients" if found["peak"] else "")
+        + (f", and peaks at {found['peak']:.3f} beside the gradients" if "peak" in found else "")
         for who, found in result.get("bytes_a_parameter", {}).items()
     ]
     return [
@@ -69,20 +70,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--steps",
         type=_positive,
         default=100,
-        help="steps in a round (100); slow cases take a twentieth",
+        help="steps in a call (100); slow cases take fewer",
     )
     parser.add_argument("--rounds", type=_positive, default=3, help="timed rounds (3)")
     parser.add_argument(
         "--jobs",
         type=_positive,
         default=min(os.cpu_count() or 1, _MOST_JOBS),
-        help="cases compiled at once, each in its own process; 1 gives exact compile times",
-    )
-    parser.add_argument(
-        "--tune-together",
-        action="store_true",
-        help="compile whole steps, Muon and SOAP at once too: much faster, but they disturb XLA's "
-        "autotuning for each other, so it may choose slower algorithms",
+        help="cases compiled at once, each in its own process; 1 gives exact compile times, "
+        "and lets XLA choose its algorithms undisturbed",
     )
     args = parser.parse_args(argv)
     if unknown := [name for name in args.cases if name not in CASES]:
@@ -101,8 +97,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Processes share the card.
     args = _parse(argv)
-    settings = measuring.Settings(args.steps, args.rounds, args.jobs, args.tune_together)
+    settings = measuring.Settings(args.steps, args.rounds, args.jobs)
     report: dict[str, Any] = {}
+    started = time.perf_counter()
 
     def record(name: str, result: Any) -> None:
         if name == _CARD:
@@ -124,6 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             report["cases"][name] = result
             lines = _lines(name, result)
         print(*lines, sep="\n", flush=True)
+        report["elapsed_s"] = time.perf_counter() - started
         if args.json:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
 
@@ -133,6 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in args.cases:
             tasks[name] = functools.partial(measuring.prepare_case, name, settings, cache)
         workers.take_turns(tasks, args.jobs, record)
+    print(f"That took {report['elapsed_s']:.0f} s.")
     if report["failed"]:
         raise SystemExit(f"These cases failed: {', '.join(report['failed'])}.")
 

@@ -34,9 +34,17 @@ class TreeCase:
     dtype: str = "float32"
     donate: bool = True  # If not, each step is a call of its own, since a loop donates its carry.
 
-    is_autotuned = False  # XLA times its matrix and convolution algorithms as it compiles.
+    has_model = False
     needs = None  # A package.
-    slowness = 1  # A round has this many times fewer steps.
+
+    @property
+    def parameter_bytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in trees.types(self.shapes(), self.dtype))
+
+    @property
+    def slowness(self) -> int:
+        """A call has this many times fewer steps. For AdamW it then lasts about 50 ms."""
+        return max(1, round(self.parameter_bytes / 250e6))
 
     @property
     def tolerance(self) -> float:
@@ -52,30 +60,23 @@ class TreeCase:
         return trees.draw(self.shapes(), self.dtype, seed)
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
-        parameter_bytes = sum(
-            x.size * x.dtype.itemsize for x in trees.types(self.shapes(), self.dtype)
-        )
-        facts = {"leaves": len(self.shapes()), "parameter_bytes": parameter_bytes}
+        facts = {"leaves": len(self.shapes()), "parameter_bytes": self.parameter_bytes}
         if self.workload.passes is not None:
-            facts["floor_bytes"] = parameter_bytes * self.workload.passes
+            facts["floor_bytes"] = self.parameter_bytes * self.workload.passes
         return facts
 
     def lower(self, steps: int) -> dict[str, Program]:
         params = trees.types(self.shapes(), self.dtype)
 
-        def lower(step: workloads.Step) -> Program:
-            args = jax.eval_shape(step.init, params), params
-            return Program(
-                step.run,
-                args,
-                steps,
-                loop=self.donate,
-                donate=self.donate,
-                mode=step.mode,
-                compiler_options=step.compiler_options,
-            )
+        @functools.cache
+        def lower(init: Callable[..., Any], run: Callable[..., Any], mode: Any) -> Program:
+            args = jax.eval_shape(init, params), params
+            return Program(run, args, steps, loop=self.donate, donate=self.donate, mode=mode)
 
-        return {name: lower(step) for name, step in self.workload.steps().items()}
+        return {
+            name: lower(step.init, step.run, step.mode).with_options(step.compiler_options)
+            for name, step in self.workload.steps().items()
+        }
 
     def outcome(self, params: PyTree, grads: list[jax.Array]) -> list[jax.Array]:
         return jax.tree.leaves(params)
@@ -89,17 +90,14 @@ class TreeCase:
 
 
 class MuonCase(TreeCase):
-    is_autotuned = True
-    slowness = 20
+    slowness = 50
     tolerance = 0.1  # Two of the contestants iterate in bfloat16.
 
 
 class SoapCase(TreeCase):
     """Any basis of a null space is right, so the results agree only in how far they descend."""
 
-    is_autotuned = True
     slowness = 10
-    period = soaps.PERIOD
     tolerance = 0.05
     unchecked = ("SOAP_JAX",)  # It forgets its second moment on all steps but those of a refresh.
 
@@ -110,7 +108,7 @@ class SoapCase(TreeCase):
 class EagerCase(TreeCase):
     """`update` and `apply_updates` outside `jit`."""
 
-    slowness = 20
+    slowness = 50
     torch = None
 
     def lower(self, steps: int) -> dict[str, Program]:
@@ -148,7 +146,7 @@ class LoopCase:
     contestants: Sequence[str] = _NAMES
     loop: bool = True  # If not, each step is a call of its own.
 
-    is_autotuned = True
+    has_model = True
     tolerance = 0.05
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
@@ -200,15 +198,15 @@ class TrainCase:
     contestants: Sequence[str] = _NAMES
 
     needs = "flax"
-    slowness = 1
-    is_autotuned = True
+    slowness = 10
+    has_model = True
     tolerance = 0.02  # For `early_loss`.
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         """Gradients and moments are known by their parameter's size. Few activations have one."""
         if self.loop:
             return {}  # XLA takes some moves out of a loop, so a count would not be for a step.
-        return {"moves": {name: moves.count(x.text(), self._sizes) for name, x in programs.items()}}
+        return {"moves": {name: moves.count(x.text, self._sizes) for name, x in programs.items()}}
 
     def lower(self, steps: int) -> dict[str, Program]:
         from jaxfused.bench import models
@@ -264,13 +262,6 @@ CASES: dict[str, Case] = {
         f"missed-{name}": TreeCase(trees.gpt2, workload)
         for name, workload in workloads.MISSED.items()
     },
-    "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
-    "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
-    "muon-1600": MuonCase(functools.partial(trees.gpt2_matrices, 1600), workloads.MUON),
-    "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
-    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
-    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
-    "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
     "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
     "train-mlp": LoopCase(perceptrons.plain, contestants=_ONE_LINE),
     "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
@@ -284,12 +275,8 @@ CASES: dict[str, Case] = {
         ]
         for count in counts
     },
-    "train-nnx": LoopCase(perceptrons.nnx, needs="flax"),
-    "train-equinox": LoopCase(perceptrons.equinox, needs="equinox"),
-    "train-llama": LoopCase(
-        llama.Llama(layers=8).training, workloads.plain_adamw, contestants=_ONE_LINE
-    ),
-    "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
+    "train-nnx": LoopCase(perceptrons.nnx, needs="flax", slowness=4),
+    "train-equinox": LoopCase(perceptrons.equinox, needs="equinox", slowness=4),
     # In a loop of steps XLA copies some stacks, which would slow only the peers.
     **{
         name: LoopCase(
@@ -300,6 +287,18 @@ CASES: dict[str, Case] = {
             ("in-backward-clip", workloads.clip_adamw),
         ]
     },
+    # The rest are slow to compile. They stand together, since a batch waits for its slowest.
+    "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
+    "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
+    "muon-1600": MuonCase(functools.partial(trees.gpt2_matrices, 1600), workloads.MUON),
+    "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
+    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
+    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
+    "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
+    "train-llama": LoopCase(
+        llama.Llama(layers=8).training, workloads.plain_adamw, slowness=5, contestants=_ONE_LINE
+    ),
+    "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
     "train-gpt2": TrainCase("gpt2", contestants=_ONE_LINE),
     "train-resnet50": TrainCase("resnet50", contestants=_ONE_LINE),
     "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),

@@ -1,7 +1,6 @@
 """The cases for bfloat16 parameters and gradients in each storage format, with their memory."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import optax
 
 import jaxfused
 from jaxfused._types import PyTree
-from jaxfused.bench import trees, workers, workloads
+from jaxfused.bench import trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
 _FORMATS: dict[str, Callable[[Any], Any]] = {
@@ -52,43 +51,14 @@ class _Entry:
         return program.enter(self.step.init(params), (grads,), lambda carry: carry[0])
 
 
-def _prepare_peak(entry: _Entry) -> Callable[[], int]:
-    program = Program(entry.step.run, entry.types(), 2, loop=False, donate=True)
-    program.compile()
-
-    def peak_bytes() -> int:
-        entry.enter(program).advance(1)
-        return jax.devices()[0].memory_stats()["peak_bytes_in_use"] - _bytes(entry.types()[1])
-
-    return peak_bytes
-
-
-def _peaks(entries: dict[str, _Entry]) -> dict[str, int]:
-    """The most device memory in use, through `init` and two steps, less the gradients.
-
-    Each is from a process of its own, since a peak cannot be reset. A CPU reports none.
-    """
-    peaks = {}
-
-    def record(name: str, result: Any) -> None:
-        if isinstance(result, workers.Failure):
-            raise RuntimeError(f"{name} has no peak of memory: {result.reason}")
-        peaks[name] = result
-
-    if jax.devices()[0].memory_stats():
-        tasks = {name: functools.partial(_prepare_peak, x) for name, x in entries.items()}
-        workers.take_turns(tasks, len(tasks), record)
-    return peaks
-
-
 @dataclasses.dataclass(frozen=True)
 class FormatCase:
     shapes: Callable[[], trees.Shapes]
     format: str
 
-    is_autotuned = False
+    has_model = False
     needs = None
-    slowness = 1
+    slowness = 10
     tolerance = 0.1  # The formats round at random.
 
     @property
@@ -97,14 +67,19 @@ class FormatCase:
         return {"optax": _Entry(shapes, None), "jaxfused": _Entry(shapes, self.format)}
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
-        carry, grads = self._entries["jaxfused"].types()
-        count, peaks, memory = optax.tree.size(grads), _peaks(self._entries), {}
-        for name, entry in self._entries.items():
-            peak = peaks.get(name)
-            memory[name] = {
-                "stored": _bytes(entry.types()[0]) / count,
-                "peak": peak and peak / count,
-            }
+        """The peak is through `init` and a call, less the gradients. A CPU reports none.
+
+        A process's peak cannot be reset, so only ours has one, from before optax starts.
+        """
+        ours = self._entries["jaxfused"]
+        carry, grads = ours.types()
+        count = optax.tree.size(grads)
+        memory = {
+            name: {"stored": _bytes(x.types()[0]) / count} for name, x in self._entries.items()
+        }
+        ours.enter(programs["jaxfused"]).advance(1)
+        if used := jax.devices()[0].memory_stats():
+            memory["jaxfused"]["peak"] = (used["peak_bytes_in_use"] - _bytes(grads)) / count
         floor_bytes = 2 * _bytes((carry, grads))
         return {"leaves": len(grads), "floor_bytes": floor_bytes, "bytes_a_parameter": memory}
 

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import dataclasses
+import functools
+import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +14,13 @@ import jax.numpy as jnp
 import optax
 
 import jaxfused
-from jaxfused.bench import timing, torch_peer
+from jaxfused.bench import timing, torch_peer, workers
 from jaxfused.bench.cases import CASES, Case, TreeCase
 from jaxfused.bench.timing import Contestant, Program
+
+Heat = dict[str, Contestant]
+Measure = Callable[[], dict[str, Any]]
+_LARGEST_SHARE = 0.2  # Of the card, for a case that waits. A larger one would shut out several.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +28,6 @@ class Settings:
     steps: int
     rounds: int
     jobs: int
-    tune_together: bool
 
 
 @jax.jit
@@ -38,28 +43,34 @@ def _distance(leaves: Sequence[jax.Array], reference: Sequence[jax.Array]) -> fl
 
 def round_steps(case: Case, asked: int) -> int:
     """In whole periods of an optimizer that has some."""
-    period = getattr(case, "period", 1)
+    period = case.workload.period if isinstance(case, TreeCase) else 1
     return -(-asked // (case.slowness * period)) * period
 
 
-def _heats(case: Case, programs: dict[str, Program], steps: int) -> Iterator[dict[str, Contestant]]:
+def _torch(case: Case) -> torch_peer.Peer | None:
+    return (
+        case.torch if isinstance(case, TreeCase) and case.torch and torch_peer.version() else None
+    )
+
+
+def _heats(case: Case, programs: dict[str, Program], steps: int) -> Iterator[Heat]:
     """The groups that are timed together, each built once the one before it is done.
 
-    On an H200 plain optax took up to 0.3 microseconds longer a kernel in cases that had torch.
-    Further CUDA streams are the likely cause, so whatever brings some into the process comes last.
+    Once torch has replayed a CUDA graph, every kernel of XLA's in that process takes longer: on an
+    H200, optax's step on GPT-2 went from 1.44 to 1.57 ms. So torch comes last. Concurrent graphs
+    bring streams of their own too, and come after the plain ones.
     """
     late = {who: x for who, x in programs.items() if x.compiler_options}
     yield case.enter({who: x for who, x in programs.items() if who not in late}, steps)
     if late:
         yield case.enter(late, steps)
-    if isinstance(case, TreeCase) and case.torch and torch_peer.version():
-        yield {"torch": torch_peer.enter(case.torch, case.draw(0), case.draw(1), steps)}
+    if isinstance(case, TreeCase) and (peer := _torch(case)):
+        yield {"torch": torch_peer.enter(peer, case.draw(0), case.draw(1), steps)}
 
 
-def measure(case: Case, programs: dict[str, Program], steps: int, rounds: int) -> dict[str, Any]:
-    """The case's facts and times. Raises `ValueError` if a contestant disagrees with optax."""
-    facts, results = case.facts(programs), {}
-    for heat in _heats(case, programs, steps):
+def _checked(case: Case, heats: Iterator[Heat]) -> Iterator[tuple[Heat, dict[str, float]]]:
+    """Each heat after one call, with the distances from optax."""
+    for heat in heats:
         for who in heat:
             heat[who].advance(1)
         if "optax" in heat:
@@ -70,49 +81,68 @@ def measure(case: Case, programs: dict[str, Program], steps: int, rounds: int) -
                 raise ValueError(
                     f"{who} is {distance:.2g} from optax; {case.tolerance} is allowed."
                 )
-        for who, result in timing.race(heat, steps, rounds).items():
-            results[who] = result | {"distance_from_optax": distances[who]}
-        heat.clear()  # The next heat needs the memory.
-    return facts | {"contestants": results}
+        yield heat, distances
 
 
-def prepare_case(name: str, settings: Settings, cache: str) -> Callable[[], dict[str, Any]]:
+def set_up(case: Case, programs: dict[str, Program], steps: int, rounds: int) -> Measure:
+    """Puts the first heat on the card. A contestant that disagrees with optax is a `ValueError`."""
+    facts, heats = case.facts(programs), _checked(case, _heats(case, programs, steps))
+    first = next(heats)
+
+    def measure() -> dict[str, Any]:
+        results = {}
+        for heat, distances in itertools.chain([first], heats):
+            for who, result in timing.race(heat, steps, rounds).items():
+                results[who] = result | {"distance_from_optax": distances[who]}
+            heat.clear()  # The next heat needs the memory.
+        return facts | {"contestants": results}
+
+    return measure
+
+
+def _share_of_card(programs: Collection[Program]) -> float:
+    """At most, since the allocator doubles its pool. Infinite where that is not known."""
+    if not programs or not (memory := jax.devices()[0].memory_stats()):
+        return math.inf
+    kept = sum(x.argument_bytes for x in programs if not x.compiler_options)
+    passing = max(x.temporary_bytes + x.fresh_bytes for x in programs)
+    return 2 * (kept + passing) / memory["bytes_limit"]
+
+
+def _compile(case: Case, programs: list[Program], threads: int) -> None:
+    if case.has_model:  # The others then get the algorithms that XLA has chosen for the first.
+        programs.pop(0).compile()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        list(pool.map(Program.compile, programs))
+    for thread in threading.enumerate():
+        if thread.name == "jaxfused":  # Lowering started it to compile a kernel.
+            thread.join()
+
+
+def prepare_case(name: str, settings: Settings, cache: str, room: workers.Room) -> Measure:
     """A task for `workers`. All cases share the folder `cache`.
 
-    It keeps XLA's timings of algorithms, and the small programs that draw and compare arrays,
-    which would take seconds of every turn. It keeps no contestant, whose compile time is a result.
+    It keeps XLA's timings of algorithms, and the small programs that draw and compare arrays.
+    It keeps no contestant, whose compile time is a result.
     """
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
     case = CASES[name]
     steps = round_steps(case, settings.steps)
     programs = case.lower(steps)
-    compiles_in_turn = case.is_autotuned and not settings.tune_together
-
-    def compile_all() -> None:
-        # One after another, contestants get the same algorithms for the products that they share.
-        threads = 1 if case.is_autotuned else settings.jobs
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            list(pool.map(Program.compile, programs.values()))
-
-    def finish() -> dict[str, Any]:
-        if compiles_in_turn:
-            compile_all()
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        return measure(case, programs, steps, settings.rounds)
-
-    if not compiles_in_turn:
-        compile_all()
-    if isinstance(case, TreeCase) and case.torch and torch_peer.version():
+    _compile(case, list(programs.values()), settings.jobs)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if _torch(case):
         torch_peer.load_optimizers()
-    for thread in threading.enumerate():
-        if thread.name == "jaxfused":  # Lowering started it to compile a kernel.
-            thread.join()
-    return finish
+    start = functools.partial(set_up, case, programs, steps, settings.rounds)
+    share = _share_of_card(programs.values())
+    # Setting up takes as long as timing, so a small case does it while the others compile.
+    return start() if share <= _LARGEST_SHARE and room.claim(share) else lambda: start()()
 
 
-def prepare_card(settings: Settings) -> Callable[[], dict[str, Any]]:
+def prepare_card(settings: Settings, room: workers.Room) -> Measure:
     """A task for `workers`, whose result says what the cases run on."""
+    room.claim(0)  # To keep its place before them.
     versions = {module.__name__: module.__version__ for module in (jaxfused, jax, optax)}
     facts = {
         "device": jax.devices()[0].device_kind,

@@ -103,4 +103,4 @@ def _steps() -> dict[str, Step]:
     return {name: _with_noise(tx) for name, tx in optimizers.items()}
 
 
-WORKLOAD = workloads.Workload(_steps, None)
+WORKLOAD = workloads.Workload(_steps, None, period=PERIOD)

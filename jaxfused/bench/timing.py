@@ -1,11 +1,12 @@
 """Compiles contestants, and times them in turn."""
 
+import copy
 import dataclasses
 import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,8 @@ from jax import lax
 from jaxfused._types import PyTree
 from jaxfused.bench import meshes
 
-# The host spends milliseconds on a call with hundreds of buffers. Short calls are therefore made
-# several times in a row, so that it prepares one while the device runs another.
-_ROUND_S, _MOST_REPEATS = 0.3, 10
+_ROUND_S, _MOST_REPEATS = 0.1, 30
+_LONG_CALL_S = 0.3  # The wait for the host is about a hundredth of this.
 
 
 @dataclasses.dataclass
@@ -60,7 +60,6 @@ class Program:
         loop: bool,
         donate: bool,
         mode: meshes.Mode | None = None,
-        compiler_options: dict[str, Any] | None = None,
     ) -> None:
         step = meshes.spread(step, args, mode)
 
@@ -73,31 +72,37 @@ class Program:
             return lax.fori_loop(0, steps, body, (carry, constants))[0]
 
         self._calls, self._mode = 1 if loop else steps, mode
-        self.compiler_options = compiler_options
+        self.compiler_options: dict[str, Any] | None = None
         started = time.perf_counter()
         jitted = jax.jit(looped if loop else step, donate_argnums=(0,) if donate else ())
         self._lowered = jitted.lower(*meshes.place(args, mode))
         self._compile_s = time.perf_counter() - started
 
+    def with_options(self, compiler_options: dict[str, Any] | None) -> Self:
+        """A twin that shares this one's lowering."""
+        twin = copy.copy(self)
+        twin.compiler_options = compiler_options
+        return twin
+
     def compile(self) -> None:
         started = time.perf_counter()
         self._compiled = self._lowered.compile(self.compiler_options)
         self._compile_s += time.perf_counter() - started
-
-    def text(self) -> str:
-        """The compiled program."""
-        return self._compiled.as_text() or ""
+        self.text = self._compiled.as_text() or ""
+        memory: Any = self._compiled.memory_analysis()
+        self.argument_bytes: int = memory.argument_size_in_bytes
+        self.temporary_bytes: int = memory.temp_size_in_bytes
+        self.fresh_bytes: int = memory.output_size_in_bytes - memory.alias_size_in_bytes
 
     def enter(
         self, carry: PyTree, constants: PyTree, outcome: Callable[[Any], list[jax.Array]]
     ) -> Contestant:
         carry, constants = meshes.place((carry, constants), self._mode)
-        memory = self._compiled.memory_analysis()
         return dataclasses.replace(
             calling(self._compiled, self._calls, carry, constants, outcome),
             compile_s=self._compile_s,
-            temporary_bytes=None if memory is None else memory.temp_size_in_bytes,
-            kernels=self.text().count('custom_call_target="mosaic_gpu'),
+            temporary_bytes=self.temporary_bytes,
+            kernels=self.text.count('custom_call_target="mosaic_gpu'),
         )
 
 
@@ -107,12 +112,19 @@ def _seconds(contestant: Contestant, repeats: int) -> float:
     return time.perf_counter() - started
 
 
-def _repeats(contestant: Contestant) -> int:
-    """Its calls warm the contestant up too. Under a mesh, the first two are slow."""
-    seconds = _seconds(contestant, 1)
-    if seconds < _ROUND_S:
-        seconds = _seconds(contestant, 1)
-    return min(_MOST_REPEATS, math.ceil(_ROUND_S / seconds))
+def _timer(contestant: Contestant) -> Callable[[], float]:
+    """A function that runs a round, and gives the seconds of a call.
+
+    The device idles while the host prepares a round's first call, which takes 9 ms for LoRA's tree.
+    Later calls are prepared while the device works, as in training. So a short first call is not
+    counted: the time of a call alone is taken off the round's.
+    """
+    alone_s = _seconds(contestant, 1)
+    if alone_s >= _LONG_CALL_S:
+        return lambda: _seconds(contestant, 1)
+    alone_s = min(alone_s, _seconds(contestant, 1))
+    repeats = min(_MOST_REPEATS, math.ceil(_ROUND_S / alone_s))
+    return lambda: (_seconds(contestant, 1 + repeats) - alone_s) / repeats
 
 
 def race(
@@ -120,10 +132,10 @@ def race(
 ) -> dict[str, dict[str, Any]]:
     """Wall time a step. The contestants take turns, so that a drifting clock touches all alike."""
     times_ms: dict[str, list[float]] = {name: [] for name in contestants}
-    repeats = {name: _repeats(contestant) for name, contestant in contestants.items()}
+    timers = {name: _timer(contestant) for name, contestant in contestants.items()}
     for _ in range(rounds):
-        for name, contestant in contestants.items():
-            times_ms[name].append(_seconds(contestant, repeats[name]) * 1e3 / steps / repeats[name])
+        for name, timer in timers.items():
+            times_ms[name].append(timer() * 1e3 / steps)
     return {
         name: {
             "median_ms": statistics.median(times),

@@ -1,6 +1,7 @@
 """Runs tasks in processes of their own, which prepare side by side and then take turns."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -10,8 +11,29 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-# `finish = task()` prepares, and `finish()` gives the result. Tasks and results are pickled.
-Task = Callable[[], Callable[[], Any]]
+from jaxfused._trees import even_parts
+
+_CONTEXT = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+
+
+@dataclasses.dataclass
+class Room:
+    """The card's memory, for tasks that would keep some while they wait. It is 1 in all."""
+
+    left: Any = dataclasses.field(default_factory=lambda: _CONTEXT.Value("d", 1.0))
+    is_held: bool = False  # By this process.
+
+    def claim(self, share: float) -> bool:
+        with self.left.get_lock():
+            if share > self.left.value:
+                return False
+            self.left.value -= share
+        self.is_held = True
+        return True
+
+
+# `finish = task(room)` prepares, and `finish()` gives the result. Tasks and results are pickled.
+Task = Callable[[Room], Callable[[], Any]]
 
 
 class Failure(NamedTuple):
@@ -28,12 +50,12 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _serve(task: Task, parent: Connection) -> None:
+def _serve(task: Task, room: Room, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        finish = task()
-        parent.send(None)
+        finish = task(room)
+        parent.send(room.is_held)
         parent.recv()
         parent.send(finish())
     except Exception as error:
@@ -42,15 +64,14 @@ def _serve(task: Task, parent: Connection) -> None:
 
 
 class _Worker:
-    def __init__(self, task: Task) -> None:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
-        self._pipe, other_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(task, other_end))
+    def __init__(self, task: Task, room: Room) -> None:
+        self._pipe, other_end = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(task, room, other_end))
         with other_end:  # Once only the child has it, its death closes the pipe.
             self._process.start()
 
     def answer(self) -> Any:
-        """Waits for the next. The first is None, unless the task failed to prepare."""
+        """Waits for the next. The first says whether the task holds room, unless it failed."""
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -69,20 +90,22 @@ class _Worker:
 
 
 def take_turns(tasks: Mapping[str, Task], jobs: int, record: Callable[[str, Any], None]) -> None:
-    """Calls `record(name, result)` for each task, in order.
+    """Calls `record(name, result)` for each task.
 
-    Batches of `jobs` tasks prepare at once. Then each finishes while all the others wait, and its
-    process ends before the next turn, since only that gives its memory on the card back.
+    Batches of up to `jobs` tasks prepare at once. Then each finishes while all the others wait,
+    and its process ends before the next turn, since only that gives its memory on the card back.
+    Those that hold room go first, so that the others find the card empty.
     """
-    names = list(tasks)
-    for start in range(0, len(names), jobs):
+    for names in even_parts(list(tasks), jobs):
+        room = Room()
         with contextlib.ExitStack() as stack:
             batch = {
-                name: stack.enter_context(contextlib.closing(_Worker(tasks[name])))
-                for name in names[start : start + jobs]
+                name: stack.enter_context(contextlib.closing(_Worker(tasks[name], room)))
+                for name in names
             }
-            failures = {name: worker.answer() for name, worker in batch.items()}
-            for name, worker in batch.items():
-                result = failures[name] or worker.finish()
+            answers = {name: worker.answer() for name, worker in batch.items()}
+            for name in sorted(batch, key=lambda name: answers[name] is False):
+                answer, worker = answers[name], batch[name]
+                result = answer if isinstance(answer, Failure) else worker.finish()
                 worker.close()
                 record(name, result)

@@ -40,6 +40,7 @@ class Workload:
     steps: Callable[[], dict[str, Step]]
     passes: int | None
     torch: Peer | None = None
+    period: int = 1  # The steps differ, and repeat after this many.
 
 
 def unchanged(tx: optax.GradientTransformation) -> Step:
@@ -299,7 +300,7 @@ MORE = {
     "guard": Workload(_guarded, 8),
     "logged": Workload(_logged, 10),
     "apply-if-finite": Workload(_wrapped(optax.apply_if_finite, 100), 8),
-    "multi-steps": Workload(_wrapped(optax.MultiSteps, 4), 11),
+    "multi-steps": Workload(_wrapped(optax.MultiSteps, 4), 11, period=4),
     "novograd": Workload(_optaxs_own("novograd", _SGD_RATE), 6),
     "adafactor": Workload(_optaxs_own("adafactor", _SGD_RATE), 6),
     "sm3": Workload(_optaxs_own("sm3", _SGD_RATE), 5),
@@ -315,7 +316,7 @@ MESHES = {mode: Workload(_under_mesh(mode), 8) for mode in typing.get_args(meshe
 MISSED = {
     "ema": Workload(_missed(lambda tx: optax.chain(tx, optax.ema(0.9))), None),
     "apply-if-finite": Workload(_missed(lambda tx: optax.apply_if_finite(tx, 100)), None),
-    "multi-steps": Workload(_missed(lambda tx: optax.MultiSteps(tx, 4)), None),
+    "multi-steps": Workload(_missed(lambda tx: optax.MultiSteps(tx, 4)), None, period=4),
     "logged": Workload(_logged_updates, None),
-    "lookahead": Workload(_lookahead, None),
+    "lookahead": Workload(_lookahead, None, period=5),
 }

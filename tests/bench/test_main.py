@@ -38,7 +38,7 @@ def measured(case):
     programs = case.lower(steps)
     for program in programs.values():
         program.compile()
-    return measuring.measure(case, programs, steps, rounds=2)
+    return measuring.set_up(case, programs, steps, rounds=2)()
 
 
 @pytest.mark.parametrize(
@@ -191,15 +191,40 @@ def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax():
     assert measured(cases.CASES["mlp-eager"])["contestants"]["jaxfused"]["compile_s"] is None
 
 
-@pytest.mark.parametrize(("call_s", "repeats"), [(0.001, 10), (0.11, 3), (2.0, 1)])
-def test_short_calls_are_repeated_and_each_step_counts(call_s, repeats, monkeypatch):
+@pytest.mark.parametrize(
+    ("call_s", "calls", "counted_s"), [(0.001, 11, 0.001), (0.05, 3, 0.05), (2.0, 1, 2.009)]
+)
+def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
+    call_s, calls, counted_s, monkeypatch
+):
     made = []
-    monkeypatch.setattr(
-        timing, "time", types.SimpleNamespace(perf_counter=lambda: call_s * sum(made))
-    )
+    clock = types.SimpleNamespace(perf_counter=lambda: call_s * sum(made) + 0.0090001 * len(made))
+    monkeypatch.setattr(timing, "time", clock)
     found = timing.race({"a": timing.Contestant(made.append, list)}, steps=50, rounds=2)
-    assert made[-3:] == [1, repeats, repeats]
-    assert found["a"]["median_ms"] == pytest.approx(call_s * 1e3 / 50)
+    assert made[-3:] == [1, calls, calls]
+    assert found["a"]["median_ms"] == pytest.approx(counted_s * 1e3 / 50)
+
+
+@pytest.mark.parametrize(
+    ("card_bytes", "left", "is_early"), [(1e7, 1, True), (1e7, 0.01, False), (1e6, 1, False)]
+)
+def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
+    card_bytes, left, is_early, monkeypatch
+):
+    made, room = [], workers.Room()
+    card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": card_bytes})
+    config = types.SimpleNamespace(update=lambda *_: None)
+    monkeypatch.setattr(
+        measuring, "jax", types.SimpleNamespace(devices=lambda: [card], config=config)
+    )
+    monkeypatch.setattr(measuring, "set_up", lambda *_: made.append("set up") or (lambda: "result"))
+    monkeypatch.setitem(cases.CASES, "small", cases.TreeCase(lambda: [(100, 100)]))
+    room.left.value = left
+    finish = measuring.prepare_case("small", measuring.Settings(2, 1, 1), "cache", room)
+    assert (bool(made), room.is_held) == (is_early, is_early)
+    assert (finish(), made) == ("result", ["set up"])
+    if is_early:  # Twice two contestants' parameters, moments and gradients.
+        assert 2 * 2 * 4 * 40_000 <= (1 - room.left.value) * card_bytes < 1e6
 
 
 def test_the_llama_learns_as_with_optax_and_its_memory_is_written(tmp_path):

@@ -11,7 +11,7 @@ from jaxfused.bench import workers
 from tests.support.pages import ROOT
 
 
-def meet(folder, name, other):
+def meet(folder, name, other, room):
     """It is prepared only once the other has begun, and its result is what happened by its turn."""
     log = folder / "log"
 
@@ -26,15 +26,20 @@ def meet(folder, name, other):
     return lambda: (os.getpid(), set(log.read_text().splitlines()))
 
 
-def refuse():
+def refuse(room):
     raise ValueError("no memory")
 
 
-def die_in_turn():
+def die_in_turn(room):
     return lambda: os._exit(7)
 
 
-def never_prepare():
+def claim(share, room):
+    granted = room.claim(share)
+    return lambda: granted
+
+
+def never_prepare(room):
     print("preparing", flush=True)
     signal.pause()
 
@@ -42,8 +47,8 @@ def never_prepare():
 def test_a_batch_prepares_at_once_and_before_any_turn_and_a_failure_costs_no_other(tmp_path):
     tasks = {
         "a": functools.partial(meet, tmp_path, "a", "b"),
-        "raises": refuse,
         "b": functools.partial(meet, tmp_path, "b", "a"),
+        "raises": refuse,
         "dies": die_in_turn,
     }
     results = {}
@@ -59,6 +64,14 @@ def test_a_batch_prepares_at_once_and_before_any_turn_and_a_failure_costs_no_oth
     assert results["a"][1] == results["b"][1] == {"a began", "b began", "a prepared", "b prepared"}
     assert results["raises"] == workers.Failure("ValueError: no memory")
     assert results["dies"] == workers.Failure("its process ended with status 7")
+
+
+def test_the_room_is_given_once_and_its_holder_goes_first():
+    shares, results = {"huge": 1.5, "a": 0.6, "b": 0.6}, {}
+    tasks = {name: functools.partial(claim, x) for name, x in shares.items()}
+    workers.take_turns(tasks, 3, results.__setitem__)
+    assert list(results.values()) == [True, False, False]
+    assert list(results)[1] == "huge"
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)

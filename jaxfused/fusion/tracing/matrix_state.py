@@ -45,4 +45,7 @@ def for_each_matrix(leaf: Leaf, batch_axes: Sequence[int], value: jax.Array) -> 
     for kind, move in moves:
         if any(own := [tuple(x for x in names if x in kind) for names in splits]):
             stack = move(stack, NamedSharding(mesh, shards.spec_of(own)))
+    if any(splits) and jax.sharding.get_abstract_mesh().empty:
+        # Only the leaf then says which devices the mesh has, and `jit` drops unused arguments.
+        stack, _ = lax.optimization_barrier((stack, leaf))
     return stack

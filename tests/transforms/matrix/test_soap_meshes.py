@@ -91,6 +91,18 @@ def test_the_members_of_a_vmap_may_lie_on_different_devices(emulated, kind, name
     ref.assert_close(params, expected, TOLERANCE)
 
 
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+def test_init_under_jit_needs_no_mesh_in_context(emulated, kind):
+    mesh, tx = meshes.grid(AxisType[kind]), make()
+    params, gradients, expected = soap.problem([SQUARE])
+    params = meshes.place(params, mesh, [P(BOTH)])
+    state, step = jax.jit(tx.init)(params), jax.jit(optax_step(tx))
+    assert share_on_a_device(state) == 1 / 8
+    for grads in gradients:
+        params, state = step(params, state, meshes.place(grads, mesh, [P(BOTH)]))
+    ref.assert_close(params, expected, TOLERANCE)
+
+
 def test_16_bits_travel_to_the_same_result_as_on_one_device(emulated):
     (params, gradients, _), tx = soap.problem([SQUARE] * 2), make(precision="bfloat16")
     spread = meshes.place(params, meshes.grid(AxisType.Auto), [P(BOTH)] * 2)

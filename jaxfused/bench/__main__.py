@@ -1,7 +1,6 @@
 """Times jaxfused, optax and torch side by side, after checking that they agree."""
 
 import argparse
-import dataclasses
 import functools
 import importlib.util
 import json
@@ -14,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jaxfused.bench import measuring, workers, workloads
+from jaxfused.bench import measuring, timing, workers, workloads
 from jaxfused.bench.cases import CASES
 
 _CARD = "the card"  # The task that comes before the cases.
@@ -74,6 +73,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--rounds", type=_positive, default=3, help="timed rounds (3)")
     parser.add_argument(
+        "--round-ms",
+        type=_positive,
+        default=100,
+        help="how long a round repeats a short call (100); longer rounds are more exact",
+    )
+    parser.add_argument(
         "--jobs",
         type=_positive,
         default=min(os.cpu_count() or 1, _MOST_JOBS),
@@ -97,7 +102,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Processes share the card.
     args = _parse(argv)
-    settings = measuring.Settings(args.steps, args.rounds, args.jobs)
+    rounds = timing.Rounds(args.rounds, args.round_ms / 1e3)
+    settings = measuring.Settings(args.steps, rounds, args.jobs)
     report: dict[str, Any] = {}
     started = time.perf_counter()
 
@@ -105,7 +111,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if name == _CARD:
             if isinstance(result, workers.Failure):
                 raise SystemExit(f"The card could not be measured: {result.reason}")
-            report.update(result, **dataclasses.asdict(settings), cases={}, failed={})
+            options = {x: getattr(args, x) for x in ("steps", "rounds", "round_ms", "jobs")}
+            report.update(result, **options, cases={}, failed={})
             versions = (f"{k} {v}" for k, v in result["versions"].items() if v)
             lines = [
                 ", ".join([result["device"], *versions]),

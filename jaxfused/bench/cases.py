@@ -90,7 +90,7 @@ class TreeCase:
 
 
 class MuonCase(TreeCase):
-    slowness = 50
+    slowness = 20
     tolerance = 0.1  # Two of the contestants iterate in bfloat16.
 
 

@@ -16,7 +16,7 @@ import optax
 import jaxfused
 from jaxfused.bench import timing, torch_peer, workers
 from jaxfused.bench.cases import CASES, Case, TreeCase
-from jaxfused.bench.timing import Contestant, Program
+from jaxfused.bench.timing import Contestant, Program, Rounds
 
 Heat = dict[str, Contestant]
 Measure = Callable[[], dict[str, Any]]
@@ -26,7 +26,7 @@ _LARGEST_SHARE = 0.2  # Of the card, for a case that waits. A larger one would s
 @dataclasses.dataclass(frozen=True)
 class Settings:
     steps: int
-    rounds: int
+    rounds: Rounds
     jobs: int
 
 
@@ -84,7 +84,7 @@ def _checked(case: Case, heats: Iterator[Heat]) -> Iterator[tuple[Heat, dict[str
         yield heat, distances
 
 
-def set_up(case: Case, programs: dict[str, Program], steps: int, rounds: int) -> Measure:
+def set_up(case: Case, programs: dict[str, Program], steps: int, rounds: Rounds) -> Measure:
     """Puts the first heat on the card. A contestant that disagrees with optax is a `ValueError`."""
     facts, heats = case.facts(programs), _checked(case, _heats(case, programs, steps))
     first = next(heats)

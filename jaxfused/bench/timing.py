@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,15 @@ from jax import lax
 from jaxfused._types import PyTree
 from jaxfused.bench import meshes
 
-_ROUND_S, _MOST_REPEATS = 0.1, 30
+_MOST_REPEATS = 30
 _LONG_CALL_S = 0.3  # The wait for the host is about a hundredth of this.
+
+
+class Rounds(NamedTuple):
+    """How many are timed, and how long short calls are repeated in each."""
+
+    number: int
+    seconds: float
 
 
 @dataclasses.dataclass
@@ -112,7 +119,7 @@ def _seconds(contestant: Contestant, repeats: int) -> float:
     return time.perf_counter() - started
 
 
-def _timer(contestant: Contestant) -> Callable[[], float]:
+def _timer(contestant: Contestant, round_s: float) -> Callable[[], float]:
     """A function that runs a round, and gives the seconds of a call.
 
     The device idles while the host prepares a round's first call, which takes 9 ms for LoRA's tree.
@@ -123,17 +130,17 @@ def _timer(contestant: Contestant) -> Callable[[], float]:
     if alone_s >= _LONG_CALL_S:
         return lambda: _seconds(contestant, 1)
     alone_s = min(alone_s, _seconds(contestant, 1))
-    repeats = min(_MOST_REPEATS, math.ceil(_ROUND_S / alone_s))
+    repeats = min(_MOST_REPEATS, math.ceil(round_s / alone_s))
     return lambda: (_seconds(contestant, 1 + repeats) - alone_s) / repeats
 
 
 def race(
-    contestants: Mapping[str, Contestant], steps: int, rounds: int
+    contestants: Mapping[str, Contestant], steps: int, rounds: Rounds
 ) -> dict[str, dict[str, Any]]:
     """Wall time a step. The contestants take turns, so that a drifting clock touches all alike."""
     times_ms: dict[str, list[float]] = {name: [] for name in contestants}
-    timers = {name: _timer(contestant) for name, contestant in contestants.items()}
-    for _ in range(rounds):
+    timers = {name: _timer(contestant, rounds.seconds) for name, contestant in contestants.items()}
+    for _ in range(rounds.number):
         for name, timer in timers.items():
             times_ms[name].append(timer() * 1e3 / steps)
     return {
@@ -149,7 +156,7 @@ def race(
     }
 
 
-def bandwidth_bytes_per_s(steps: int, rounds: int) -> float:
+def bandwidth_bytes_per_s(steps: int, rounds: Rounds) -> float:
     """What a plain elementwise pass moves, over an array far larger than the cache."""
     x = jax.random.uniform(jax.random.key(0), (2**22 if jax.default_backend() == "cpu" else 2**29,))
     moved_bytes = 2 * x.nbytes

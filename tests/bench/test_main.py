@@ -38,7 +38,7 @@ def measured(case):
     programs = case.lower(steps)
     for program in programs.values():
         program.compile()
-    return measuring.set_up(case, programs, steps, rounds=2)()
+    return measuring.set_up(case, programs, steps, timing.Rounds(2, 0.001))()
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,7 @@ def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
     made = []
     clock = types.SimpleNamespace(perf_counter=lambda: call_s * sum(made) + 0.0090001 * len(made))
     monkeypatch.setattr(timing, "time", clock)
-    found = timing.race({"a": timing.Contestant(made.append, list)}, steps=50, rounds=2)
+    found = timing.race({"a": timing.Contestant(made.append, list)}, 50, timing.Rounds(2, 0.1))
     assert made[-3:] == [1, calls, calls]
     assert found["a"]["median_ms"] == pytest.approx(counted_s * 1e3 / 50)
 
@@ -220,7 +220,7 @@ def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
     monkeypatch.setattr(measuring, "set_up", lambda *_: made.append("set up") or (lambda: "result"))
     monkeypatch.setitem(cases.CASES, "small", cases.TreeCase(lambda: [(100, 100)]))
     room.left.value = left
-    finish = measuring.prepare_case("small", measuring.Settings(2, 1, 1), "cache", room)
+    finish = measuring.prepare_case("small", measuring.Settings(2, None, 1), "cache", room)
     assert (bool(made), room.is_held) == (is_early, is_early)
     assert (finish(), made) == ("result", ["set up"])
     if is_early:  # Twice two contestants' parameters, moments and gradients.

@@ -79,6 +79,19 @@ def speed(cases: Cases, names: Sequence[str]) -> Rows:
         }
 
 
+def headline(cases: Cases, names: Sequence[str]) -> Rows:
+    """As `speed`, with only the fastest of optax's set-ups beside the plain one."""
+    for name, row in zip(names, speed(cases, names), strict=True):
+        best = {"optax at its best": f"{min(_setups_ms(cases[name])):.3f}"}
+        rest = "torch", "jaxfused", "Share of the floor", "Against its best"
+        yield {"Case": row["Case"], "optax": row["optax"], **best, **{x: row[x] for x in rest}}
+
+
+def floor(cases: Cases, names: Sequence[str]) -> Rows:
+    for row in speed(cases, names):
+        yield {key: row[key] for key in ("Case", "jaxfused", "Floor", "Share of the floor")}
+
+
 def lost(cases: Cases, _: Sequence[str]) -> Rows:
     """The cases in which a peer's median is over 1% below ours."""
 
@@ -96,13 +109,12 @@ def contestants(cases: Cases, names: Sequence[str]) -> Rows:
     for name in names:
         results = cases[name]["contestants"]
         for who, result in results.items():
-            size, seconds = result["temporary_bytes"], result["compile_s"]
+            size = result["temporary_bytes"]
             yield {
                 "Case": f"`{name}`",
                 "Contestant": who,
                 "ms a step": _time(result),
                 "Against optax": f"{results['optax']['median_ms'] / result['median_ms']:.2f}x",
-                "Compile": f"{seconds:.1f} s" if seconds else "",
                 "Temporary": f"{size / 1e6:,.0f} MB" if size else "",
             }
 
@@ -206,7 +218,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
-    tables = speed, lost, contestants, temporary, unrolled, compiling, sharing
+    tables = speed, headline, floor, lost, contestants, temporary, unrolled, compiling, sharing
     of_fuse_fn = one_line_speed, backward_memory, backward_speed, largest
     kinds = {kind.__name__: kind for kind in (*tables, *of_fuse_fn)}
 

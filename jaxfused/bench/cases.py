@@ -124,14 +124,19 @@ class EagerCase(TreeCase):
 
 _NAMES = "optax", "jaxfused"
 _ONE_LINE = *_NAMES, "fuse_fn"
+_ON_SMALL_LEAVES = *_NAMES, "flatten"
 _IN_BACKWARD = "optax", "fuse_fn", "in_backward"
 
 
-def _ways_in(contestants: Sequence[str]) -> dict[str, tuple[Any, Callable[[Any], Any]]]:
-    """For each contestant, the library of its optimizer, and what goes around its step."""
-    ways: dict[str, Any] = {name: (x, lambda step: step) for name, x in workloads.LIBRARIES.items()}
-    ways["fuse_fn"] = optax, jaxfused.fuse_fn
-    ways["in_backward"] = optax, jaxfused.fuse_fn(in_backward=True)
+def _ways_in(
+    contestants: Sequence[str], optimizer: Callable[[Any], Any]
+) -> dict[str, tuple[optax.GradientTransformation, Callable[[Any], Any]]]:
+    """For each contestant, its optimizer, and what goes around its step."""
+    txs = {name: optimizer(library) for name, library in workloads.LIBRARIES.items()}
+    txs["flatten"] = optax.flatten(txs["optax"])
+    ways: dict[str, Any] = {name: (tx, lambda step: step) for name, tx in txs.items()}
+    ways["fuse_fn"] = txs["optax"], jaxfused.fuse_fn
+    ways["in_backward"] = txs["optax"], jaxfused.fuse_fn(in_backward=True)
     return {name: ways[name] for name in contestants}
 
 
@@ -152,24 +157,24 @@ class LoopCase:
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
         return {}
 
-    def _start(self, library: Any) -> tuple[jax.tree_util.Partial, PyTree, jax.Array]:
+    def _start(self, tx: Any) -> tuple[jax.tree_util.Partial, PyTree, jax.Array]:
         """The step, its carry and its inputs. As a `Partial`, a step can leave `eval_shape`."""
-        step, state, inputs = self.training(self.optimizer(library))
+        step, state, inputs = self.training(tx)
         loss = jnp.zeros(inputs.shape[:-2])
         return jax.tree_util.Partial(step), (state, jnp.int32(0), loss, loss + 0), inputs
 
     def lower(self, steps: int) -> dict[str, Program]:
         programs = {}
-        for name, (library, wrap) in _ways_in(self.contestants).items():
-            step, *args = jax.eval_shape(functools.partial(self._start, library))
+        for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():
+            step, *args = jax.eval_shape(functools.partial(self._start, tx))
             step = _keeping_loss(wrap(step.func))
             programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
         return programs
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         contestants = {}
-        for name, (library, _) in _ways_in(self.contestants).items():
-            _, carry, inputs = self._start(library)
+        for name, (tx, _) in _ways_in(self.contestants, self.optimizer).items():
+            _, carry, inputs = self._start(tx)
             contestants[name] = programs[name].enter(carry, (inputs,), lambda x: [x[2] - x[3]])
         return contestants
 
@@ -219,8 +224,8 @@ class TrainCase:
         variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
         self._starts, programs = {}, {}
-        for name, (library, wrap) in _ways_in(self.contestants).items():
-            start = functools.partial(models.start, model, variables, self.optimizer(library))
+        for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():
+            start = functools.partial(models.start, model, variables, tx)
             self._starts[name] = start
             step, args = wrap(models.train_step), (jax.eval_shape(start), *self._batch)
             programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
@@ -267,11 +272,12 @@ CASES: dict[str, Case] = {
         for name, workload in workloads.MISSED.items()
     },
     "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
-    "train-mlp": LoopCase(perceptrons.plain, contestants=_ONE_LINE),
-    "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd),
+    "train-mlp": LoopCase(perceptrons.plain, contestants=(*_ONE_LINE, "flatten")),
+    "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd, contestants=_ON_SMALL_LEAVES),
     **{
         f"train-{name}-{count}-seeds": LoopCase(
-            functools.partial(perceptrons.seeds, count=count, widths=widths)
+            functools.partial(perceptrons.seeds, count=count, widths=widths),
+            contestants=_ON_SMALL_LEAVES,
         )
         for name, widths, counts in [
             ("mlp", perceptrons.TINY, (1, 8, 256, 1024)),
@@ -304,8 +310,13 @@ CASES: dict[str, Case] = {
     ),
     "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
     "train-gpt2": TrainCase("gpt2", contestants=_ONE_LINE),
-    "train-resnet50": TrainCase("resnet50", contestants=_ONE_LINE),
-    "train-resnet50-momentum": TrainCase("resnet50", workloads.momentum_sgd),
-    "train-resnet50-calls": TrainCase("resnet50", loop=False),
-    "train-resnet50-momentum-calls": TrainCase("resnet50", workloads.momentum_sgd, loop=False),
+    "train-resnet50": TrainCase("resnet50", contestants=(*_ONE_LINE, "flatten")),
+    **{
+        f"train-resnet50-{name}": TrainCase("resnet50", optimizer, loop, _ON_SMALL_LEAVES)
+        for name, optimizer, loop in [
+            ("momentum", workloads.momentum_sgd, True),
+            ("calls", workloads.clip_adamw, False),
+            ("momentum-calls", workloads.momentum_sgd, False),
+        ]
+    },
 }

@@ -207,12 +207,13 @@ def _logged_layers() -> dict[str, Step]:
 
 
 def _over_seeds() -> dict[str, Step]:
-    def mapped(library: ModuleType) -> Step:
+    def mapped(library: ModuleType, wrap: Callable[[Any], Any] = lambda tx: tx) -> Step:
         tx = optax.chain(library.clip_by_global_norm(_MAX_NORM), library.adam(_RATE))
-        init, run, *_ = unchanged(tx)
+        init, run, *_ = unchanged(wrap(tx))
         return Step(jax.vmap(init), jax.vmap(run))
 
-    return {name: mapped(library) for name, library in LIBRARIES.items()}
+    steps = {name: mapped(library) for name, library in LIBRARIES.items()}
+    return steps | {"flatten": mapped(optax, optax.flatten)}
 
 
 def _unitwise() -> dict[str, Step]:

@@ -127,8 +127,9 @@ def test_a_train_step_by_calls_has_its_moves_counted(monkeypatch):
     tokens = jnp.arange(16).reshape(2, 8)
     monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
     monkeypatch.setattr(moves, "count", lambda _, sizes: {"f32 copy": min(sizes - {64, 192, 256})})
-    found = measured(cases.TrainCase("gpt2", loop=False, contestants=cases._ONE_LINE))
-    assert found["moves"] == {x: {"f32 copy": 17 * 64} for x in ("optax", "jaxfused", "fuse_fn")}
+    names = "optax", "jaxfused", "fuse_fn", "flatten"
+    found = measured(cases.TrainCase("gpt2", loop=False, contestants=names))
+    assert found["moves"] == {x: {"f32 copy": 17 * 64} for x in names}
 
 
 WORKLOADS = workloads.MORE | {"unitwise": workloads.UNITWISE}
@@ -176,7 +177,8 @@ def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
             contestant.advance(1)
             falls.setdefault(who, []).append(float(contestant.outcome()[0].mean()))
     assert 0 < falls["jaxfused"][0] < falls["jaxfused"][1]
-    assert falls["jaxfused"] == pytest.approx(falls["optax"], rel=1e-3)
+    assert ("flatten" in falls) == name.startswith("mlp")
+    assert all(x == pytest.approx(falls["optax"], rel=1e-3) for x in falls.values())
 
 
 def test_soap_descends_as_the_plain_one_does_over_whole_periods():
@@ -262,8 +264,7 @@ def test_memory_in_the_backward_pass_has_a_row_for_each_kind_of_step(monkeypatch
 def test_only_the_last_contestant_repeats_the_backward_pass_for_a_clip():
     model = dataclasses.replace(cases._SCANNED_LLAMA, layers=2, vocabulary=50, width=256, tokens=8)
     case, scans = cases.CASES["in-backward-clip"], {}
-    for name, (library, wrap) in cases._ways_in(case.contestants).items():
-        tx = case.optimizer(library)
+    for name, (tx, wrap) in cases._ways_in(case.contestants, case.optimizer).items():
         text = jax.jit(wrap(model.step(tx))).lower(*model.types(tx)).as_text()
         scans[name] = text.count("stablehlo.while")
     assert scans == {"optax": 2, "fuse_fn": 2, "in_backward": 3}

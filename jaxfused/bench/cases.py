@@ -39,7 +39,7 @@ class TreeCase:
 
     @property
     def parameter_bytes(self) -> int:
-        return sum(x.size * x.dtype.itemsize for x in trees.types(self.shapes(), self.dtype))
+        return trees.size_bytes(trees.types(self.shapes(), self.dtype))
 
     @property
     def slowness(self) -> int:
@@ -53,7 +53,8 @@ class TreeCase:
 
     @property
     def torch(self) -> torch_peer.Peer | None:
-        return self.workload.torch if self.donate else None
+        peer = self.workload.torch
+        return peer if peer and self.donate and torch_peer.version() else None
 
     def draw(self, seed: int) -> list[jax.Array]:
         """The parameters have seed 0, and the gradients 1."""

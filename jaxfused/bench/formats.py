@@ -8,7 +8,6 @@ import jax
 import optax
 
 import jaxfused
-from jaxfused._types import PyTree
 from jaxfused.bench import trees, workloads
 from jaxfused.bench.timing import Contestant, Program
 
@@ -18,10 +17,6 @@ _FORMATS: dict[str, Callable[[Any], Any]] = {
     "rounded-int8": lambda tx: jaxfused.stochastic_rounding(jaxfused.compact(tx)),
 }
 NAMES = tuple(_FORMATS)
-
-
-def _bytes(tree: PyTree) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,12 +70,15 @@ class FormatCase:
         carry, grads = ours.types()
         count = optax.tree.size(grads)
         memory = {
-            name: {"stored": _bytes(x.types()[0]) / count} for name, x in self._entries.items()
+            name: {"stored": trees.size_bytes(x.types()[0]) / count}
+            for name, x in self._entries.items()
         }
         ours.enter(programs["jaxfused"]).advance(1)
         if used := jax.devices()[0].memory_stats():
-            memory["jaxfused"]["peak"] = (used["peak_bytes_in_use"] - _bytes(grads)) / count
-        floor_bytes = 2 * _bytes((carry, grads))
+            memory["jaxfused"]["peak"] = (
+                used["peak_bytes_in_use"] - trees.size_bytes(grads)
+            ) / count
+        floor_bytes = 2 * trees.size_bytes((carry, grads))
         return {"leaves": len(grads), "floor_bytes": floor_bytes, "bytes_a_parameter": memory}
 
     def lower(self, steps: int) -> dict[str, Program]:

@@ -55,7 +55,7 @@ CONTESTANTS = {
 
 
 def _stored_bytes(model: llama.Llama, tx: optax.GradientTransformation) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model.types(tx)[0]))
+    return trees.size_bytes(model.types(tx)[0])
 
 
 def _at_limit(size: Callable[[int], int], a: int, b: int, limit: int) -> int:

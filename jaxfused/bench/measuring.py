@@ -47,12 +47,6 @@ def round_steps(case: Case, asked: int) -> int:
     return -(-asked // (case.slowness * period)) * period
 
 
-def _torch(case: Case) -> torch_peer.Peer | None:
-    return (
-        case.torch if isinstance(case, TreeCase) and case.torch and torch_peer.version() else None
-    )
-
-
 def _heats(case: Case, programs: dict[str, Program], steps: int) -> Iterator[Heat]:
     """The groups that are timed together, each built once the one before it is done.
 
@@ -64,7 +58,7 @@ def _heats(case: Case, programs: dict[str, Program], steps: int) -> Iterator[Hea
     yield case.enter({who: x for who, x in programs.items() if who not in late}, steps)
     if late:
         yield case.enter(late, steps)
-    if isinstance(case, TreeCase) and (peer := _torch(case)):
+    if isinstance(case, TreeCase) and (peer := case.torch):
         yield {"torch": torch_peer.enter(peer, case.draw(0), case.draw(1), steps)}
 
 
@@ -132,7 +126,7 @@ def prepare_case(name: str, settings: Settings, cache: str, room: workers.Room) 
     programs = case.lower(steps)
     _compile(case, list(programs.values()), settings.jobs)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if _torch(case):
+    if isinstance(case, TreeCase) and case.torch:
         torch_peer.load_optimizers()
     start = functools.partial(set_up, case, programs, steps, settings.rounds)
     share = _share_of_card(programs.values())

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxfused._types import PyTree
+
 Shapes = list[tuple[int, ...]]
 
 RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
@@ -24,6 +26,11 @@ def types(shapes: Sequence[tuple[int, ...]], dtype: str) -> list[jax.ShapeDtypeS
     """The dtype "mixed" is bfloat16 for matrices and float32 for vectors."""
     vector, matrix = ("float32", "bfloat16") if dtype == "mixed" else (dtype, dtype)
     return [jax.ShapeDtypeStruct(shape, matrix if shape[1:] else vector) for shape in shapes]
+
+
+def size_bytes(tree: PyTree) -> int:
+    """Of arrays, or of their types."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def draw(shapes: Sequence[tuple[int, ...]], dtype: str, seed: int) -> list[jax.Array]:

@@ -29,6 +29,8 @@ class _Walked(dict[Jaxpr, dict[Atom, Arrival]]):
             if is_inlined_by_xla(eqn):
                 (inner,) = jaxprs.bodies(eqn)
                 results = _read(self.walk(inner, operands), inner.outvars)
+            elif eqn.primitive.name == "pvary":  # Each use of a shared scalar has its own.
+                results = operands
             else:
                 depth = max(operands, default=AT_THE_START).depth + 1
                 number = next(self._numbers)

@@ -1,11 +1,14 @@
 """Launches are cut in the order in which their gradients arrive."""
 
+import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxfused
 from jaxfused import fusion
 from jaxfused.fusion.planning import shards
 from jaxfused.fusion.planning.cuts import AT_THE_START, MOST_WAITING_BYTES, Arrival
@@ -59,6 +62,20 @@ def test_a_global_norm_is_cut_and_what_waits_for_it_is_not():
 
     made = planned(BACKWARDS, fn=clipped)
     assert (parts(made, 0), parts(made, 1)) == ([[6, 7], [4, 5]], [[0, 1, 2, 3]])
+
+
+def test_what_waits_for_a_norm_over_shards_is_not_cut():
+    tx = optax.chain(jaxfused.clip_by_global_norm(1.0, axis_name="x"), jaxfused.sgd(0.1))
+    mesh = jax.make_mesh((1,), ("x",), (AxisType.Auto,), devices=jax.devices()[:1])
+
+    @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    def step(params, grads):
+        updates, _ = tx.update(lax.optimization_barrier(grads), tx.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    leaves = [jax.ShapeDtypeStruct((HALF,), "float32", sharding=NamedSharding(mesh, P("x")))] * 4
+    found = jaxfused.explain(jax.jit(step, donate_argnums=0), leaves, leaves)
+    assert [bool(launch.writes) for launch in found.launches] == [False, True]
 
 
 def test_the_limit_is_on_the_bytes_of_one_device():

@@ -82,7 +82,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--jobs",
         type=_positive,
         default=min(os.cpu_count() or 1, _MOST_JOBS),
-        help="cases compiled at once, each in its own process; 1 gives exact compile times, "
+        help="cases compiled at once, each in its own process; 1 also gives compile times, "
         "and lets XLA choose its algorithms undisturbed",
     )
     args = parser.parse_args(argv)

@@ -113,7 +113,7 @@ def _compile(case: Case, programs: list[Program], threads: int) -> None:
             thread.join()
 
 
-def prepare_case(name: str, settings: Settings, cache: str, room: workers.Room) -> Measure:
+def prepare_case(name: str, settings: Settings, cache: str, claim: workers.Claim) -> Measure:
     """A task for `workers`. All cases share the folder `cache`.
 
     It keeps XLA's timings of algorithms, and the small programs that draw and compare arrays.
@@ -125,18 +125,20 @@ def prepare_case(name: str, settings: Settings, cache: str, room: workers.Room) 
     steps = round_steps(case, settings.steps)
     programs = case.lower(steps)
     _compile(case, list(programs.values()), settings.jobs)
+    if settings.jobs > 1:  # They have then waited for each other, and through pauses.
+        for program in programs.values():
+            program.compile_s = None
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if isinstance(case, TreeCase) and case.torch:
         torch_peer.load_optimizers()
     start = functools.partial(set_up, case, programs, steps, settings.rounds)
     share = _share_of_card(programs.values())
     # Setting up takes as long as timing, so a small case does it while the others compile.
-    return start() if share <= _LARGEST_SHARE and room.claim(share) else lambda: start()()
+    return start() if share <= _LARGEST_SHARE and claim(share) else lambda: start()()
 
 
-def prepare_card(settings: Settings, room: workers.Room) -> Measure:
+def prepare_card(settings: Settings, _: workers.Claim) -> Measure:
     """A task for `workers`, whose result says what the cases run on."""
-    room.claim(0)  # To keep its place before them.
     versions = {module.__name__: module.__version__ for module in (jaxfused, jax, optax)}
     facts = {
         "device": jax.devices()[0].device_kind,

@@ -83,7 +83,7 @@ class Program:
         started = time.perf_counter()
         jitted = jax.jit(looped if loop else step, donate_argnums=(0,) if donate else ())
         self._lowered = jitted.lower(*meshes.place(args, mode))
-        self._compile_s = time.perf_counter() - started
+        self._lower_s = time.perf_counter() - started
 
     def with_options(self, compiler_options: dict[str, Any] | None) -> Self:
         """A twin that shares this one's lowering."""
@@ -94,7 +94,7 @@ class Program:
     def compile(self) -> None:
         started = time.perf_counter()
         self._compiled = self._lowered.compile(self.compiler_options)
-        self._compile_s += time.perf_counter() - started
+        self.compile_s: float | None = self._lower_s + time.perf_counter() - started
         self.text = self._compiled.as_text() or ""
         memory: Any = self._compiled.memory_analysis()
         self.argument_bytes: int = memory.argument_size_in_bytes
@@ -107,7 +107,7 @@ class Program:
         carry, constants = meshes.place((carry, constants), self._mode)
         return dataclasses.replace(
             calling(self._compiled, self._calls, carry, constants, outcome),
-            compile_s=self._compile_s,
+            compile_s=self.compile_s,
             temporary_bytes=self.temporary_bytes,
             kernels=self.text.count('custom_call_target="mosaic_gpu'),
         )

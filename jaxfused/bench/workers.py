@@ -1,39 +1,26 @@
-"""Runs tasks in processes of their own, which prepare side by side and then take turns."""
+"""Runs tasks in processes of their own, which prepare side by side and finish one at a time."""
 
 import contextlib
-import dataclasses
+import itertools
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
+import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from jaxfused._trees import even_parts
-
 _CONTEXT = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+_DRAIN_S = 0.15  # For the kernels that a process has launched before it is paused.
+_BEGUN, _PREPARED = "begun", "prepared"
 
-
-@dataclasses.dataclass
-class Room:
-    """The card's memory, for tasks that would keep some while they wait. It is 1 in all."""
-
-    left: Any = dataclasses.field(default_factory=lambda: _CONTEXT.Value("d", 1.0))
-    is_held: bool = False  # By this process.
-
-    def claim(self, share: float) -> bool:
-        with self.left.get_lock():
-            if share > self.left.value:
-                return False
-            self.left.value -= share
-        self.is_held = True
-        return True
-
-
-# `finish = task(room)` prepares, and `finish()` gives the result. Tasks and results are pickled.
-Task = Callable[[Room], Callable[[], Any]]
+# Asks to keep this share of the card's memory until the task's turn, and says whether it may.
+Claim = Callable[[float], bool]
+# `finish = task(claim)` prepares, and `finish()` gives the result. Tasks and results are pickled.
+Task = Callable[[Claim], Callable[[], Any]]
 
 
 class Failure(NamedTuple):
@@ -50,12 +37,19 @@ def _end_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _serve(task: Task, room: Room, parent: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+def _serve(task: Task, parent: Connection) -> None:
+    def claim(share: float) -> bool:
+        parent.send(share)
+        return parent.recv()
+
+    # A group of its own is paused with its assemblers, and leaves Ctrl-C to the parent.
+    # If the parent dies while it is paused, the system ends it.
+    os.setpgrp()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        finish = task(room)
-        parent.send(room.is_held)
+        parent.send(_BEGUN)
+        finish = task(claim)
+        parent.send(_PREPARED)
         parent.recv()
         parent.send(finish())
     except Exception as error:
@@ -64,48 +58,105 @@ def _serve(task: Task, room: Room, parent: Connection) -> None:
 
 
 class _Worker:
-    def __init__(self, task: Task, room: Room) -> None:
-        self._pipe, other_end = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(task, room, other_end))
+    def __init__(self, name: str, task: Task) -> None:
+        self.name, self.is_ready = name, False
+        self.share: float | None = None  # Of the card's memory, if its claim was granted.
+        self._has_begun = False
+        self._failure: Failure | None = None
+        self.pipe, other_end = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_serve, args=(task, other_end))
         with other_end:  # Once only the child has it, its death closes the pipe.
             self._process.start()
 
-    def answer(self) -> Any:
-        """Waits for the next. The first says whether the task holds room, unless it failed."""
+    @property
+    def can_wait(self) -> bool:
+        """Through the turns of others, which may need all of the card."""
+        return self._has_begun and self.share is None
+
+    def _answer(self) -> Any:
         try:
-            return self._pipe.recv()
+            return self.pipe.recv()
         except (EOFError, ConnectionError):
             self._process.join()
             return Failure(f"its process ended with status {self._process.exitcode}")
 
+    def _tell(self, message: Any) -> None:
+        with contextlib.suppress(ConnectionError):  # If it has died, the next answer says so.
+            self.pipe.send(message)
+
+    def listen(self, free_share: float) -> None:
+        """Takes the next message of a task that prepares."""
+        message = self._answer()
+        if isinstance(message, Failure):
+            self.is_ready, self._failure = True, message
+        elif message == _BEGUN:
+            self._has_begun = True
+        elif message == _PREPARED:
+            self.is_ready = True
+        else:
+            self.share = message if message <= free_share else None
+            self._tell(self.share is not None)
+
     def finish(self) -> Any:
-        with contextlib.suppress(ConnectionError):  # If it has died, the answer says so.
-            self._pipe.send(None)
-        return self.answer()
+        self._tell(None)
+        return self._failure or self._answer()
+
+    def signal(self, number: int) -> None:
+        assert self._process.pid
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
 
     def close(self) -> None:
         self._process.kill()
         self._process.join()
-        self._pipe.close()
+        self.pipe.close()
+
+
+def _wait_for_turns(workers: list[_Worker]) -> None:
+    """Until some are ready, and all the others can wait."""
+    while True:
+        busy = {x.pipe: x for x in workers if not x.is_ready}
+        if len(busy) < len(workers) and all(x.can_wait for x in busy.values()):
+            return
+        pipe: Any = multiprocessing.connection.wait(busy)[0]
+        busy[pipe].listen(1 - sum(x.share or 0 for x in workers))
+
+
+@contextlib.contextmanager
+def _pausing(workers: list[_Worker]) -> Iterator[None]:
+    for worker in workers:
+        worker.signal(signal.SIGSTOP)
+    try:
+        time.sleep(_DRAIN_S if workers else 0)
+        yield
+    finally:
+        for worker in workers:
+            worker.signal(signal.SIGCONT)
 
 
 def take_turns(tasks: Mapping[str, Task], jobs: int, record: Callable[[str, Any], None]) -> None:
-    """Calls `record(name, result)` for each task.
+    """Calls `record(name, result)` for the first task, and then for the others as they get ready.
 
-    Batches of up to `jobs` tasks prepare at once. Then each finishes while all the others wait,
-    and its process ends before the next turn, since only that gives its memory on the card back.
-    Those that hold room go first, so that the others find the card empty.
+    Up to `jobs` tasks prepare at once. While one finishes the others are paused, so it has the
+    machine to itself, and waits for none that is slow to prepare. Its process ends before the next
+    turn, since only that gives its memory on the card back. Those that keep memory go first, so
+    that the others find the card empty.
     """
-    for names in even_parts(list(tasks), jobs):
-        room = Room()
-        with contextlib.ExitStack() as stack:
-            batch = {
-                name: stack.enter_context(contextlib.closing(_Worker(tasks[name], room)))
-                for name in names
-            }
-            answers = {name: worker.answer() for name, worker in batch.items()}
-            for name in sorted(batch, key=lambda name: answers[name] is False):
-                answer, worker = answers[name], batch[name]
-                result = answer if isinstance(answer, Failure) else worker.finish()
-                worker.close()
-                record(name, result)
+    coming = itertools.starmap(_Worker, tasks.items())
+    workers = [next(coming)]
+    workers[0].share = 0  # To keep its place.
+    try:
+        workers.extend(itertools.islice(coming, jobs - 1))
+        while workers:
+            _wait_for_turns(workers)
+            with _pausing([x for x in workers if not x.is_ready]):
+                ready = (x for x in workers if x.is_ready)
+                for worker in sorted(ready, key=lambda x: x.share is None):
+                    result = worker.finish()
+                    worker.close()
+                    workers.remove(worker)
+                    record(worker.name, result)
+            workers.extend(itertools.islice(coming, jobs - len(workers)))
+    finally:
+        for worker in workers:
+            worker.close()

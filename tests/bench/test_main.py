@@ -70,7 +70,7 @@ def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):
     command = [sys.executable, "-m", "jaxfused.bench", *names, "--steps=5", f"--json={path}"]
     printed = subprocess.check_output([*command, "--rounds=2", "--jobs=2"], cwd=ROOT, text=True)
     report = json.loads(path.read_text())
-    assert list(report["cases"]) == names
+    assert sorted(report["cases"]) == names
     assert [report[x] for x in ("steps", "rounds", "jobs", "failed")] == [5, 2, 2, {}]
     mlp = report["cases"]["mlp"]
     assert mlp["floor_ms"] == pytest.approx(32 * 10_306 / report["bandwidth_bytes_per_s"] * 1e3)
@@ -78,7 +78,7 @@ def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):
     for case in report["cases"].values():
         for result in map(case["contestants"].get, ("optax", "jaxfused")):
             assert 0 < result["min_ms"] <= result["median_ms"] <= result["max_ms"]
-            assert result["compile_s"] > 0
+            assert result["compile_s"] is None
             assert f"{result['median_ms']:.3f}" in printed
 
 
@@ -189,6 +189,7 @@ def test_soap_descends_as_the_plain_one_does_over_whole_periods():
 
 def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax():
     mixed = measured(cases.TreeCase(trees.mlp, dtype="mixed"))
+    assert mixed["contestants"]["jaxfused"]["compile_s"] > 0
     assert mixed["parameter_bytes"] == 2 * 10_160 + 4 * 146
     assert measured(cases.CASES["mlp-eager"])["contestants"]["jaxfused"]["compile_s"] is None
 
@@ -213,7 +214,7 @@ def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
 def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
     card_bytes, left, is_early, monkeypatch
 ):
-    made, room = [], workers.Room()
+    made, claims = [], []
     card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": card_bytes})
     config = types.SimpleNamespace(update=lambda *_: None)
     monkeypatch.setattr(
@@ -221,12 +222,14 @@ def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
     )
     monkeypatch.setattr(measuring, "set_up", lambda *_: made.append("set up") or (lambda: "result"))
     monkeypatch.setitem(cases.CASES, "small", cases.TreeCase(lambda: [(100, 100)]))
-    room.left.value = left
-    finish = measuring.prepare_case("small", measuring.Settings(2, None, 1), "cache", room)
-    assert (bool(made), room.is_held) == (is_early, is_early)
+    settings = measuring.Settings(2, timing.Rounds(1, 0.1), 1)
+    finish = measuring.prepare_case(
+        "small", settings, "cache", lambda x: claims.append(x) or x <= left
+    )
+    assert bool(made) == is_early
     assert (finish(), made) == ("result", ["set up"])
     if is_early:  # Twice two contestants' parameters, moments and gradients.
-        assert 2 * 2 * 4 * 40_000 <= (1 - room.left.value) * card_bytes < 1e6
+        assert 2 * 2 * 4 * 40_000 <= claims[0] * card_bytes < 1e6
 
 
 def test_the_llama_learns_as_with_optax_and_its_memory_is_written(tmp_path):

@@ -11,79 +11,106 @@ from jaxfused.bench import workers
 from tests.support.pages import ROOT
 
 
-def meet(folder, name, other, room):
-    """It is prepared only once the other has begun, and its result is what happened by its turn."""
-    log = folder / "log"
-
-    def note(event):
-        with log.open("a") as file:
-            print(event, file=file)
-
-    note(f"{name} began")
-    while f"{other} began" not in log.read_text():
+def wait_for(path):
+    while not path.exists():
         time.sleep(0.01)
-    note(f"{name} prepared")
-    return lambda: (os.getpid(), set(log.read_text().splitlines()))
 
 
-def refuse(room):
+def quick(claim):
+    return os.getpid
+
+
+def refuse(claim):
     raise ValueError("no memory")
 
 
-def die_in_turn(room):
+def die_in_turn(claim):
     return lambda: os._exit(7)
 
 
-def claim(share, room):
-    granted = room.claim(share)
+def tick(folder, claim):
+    """A process that it starts adds to a file, and it is prepared only once `done` exists."""
+    script = "until [ -e done ]; do echo >>ticks; sleep 0.01; done"
+    subprocess.run(["sh", "-c", script], cwd=folder, check=True)
+    return lambda: "ticked"
+
+
+def count_ticks(folder, claim):
+    def finish():
+        before = (folder / "ticks").stat().st_size
+        time.sleep(0.3)
+        (folder / "done").touch()
+        return (folder / "ticks").stat().st_size - before
+
+    wait_for(folder / "ticks")
+    return finish
+
+
+def keep(share, folder, claim):
+    """Each is prepared only once all four have claimed, and one that keeps memory is the last."""
+    granted = claim(share)
+    (folder / str(os.getpid())).touch()
+    while len(list(folder.iterdir())) < 4:
+        time.sleep(0.01)
+    time.sleep(granted * share)
     return lambda: granted
 
 
-def never_prepare(room):
-    print("preparing", flush=True)
-    signal.pause()
+def never_prepare(folder, claim):
+    (folder / "preparing").touch()
+    while True:
+        signal.pause()
 
 
-def test_a_batch_prepares_at_once_and_before_any_turn_and_a_failure_costs_no_other(tmp_path):
-    tasks = {
-        "a": functools.partial(meet, tmp_path, "a", "b"),
-        "b": functools.partial(meet, tmp_path, "b", "a"),
-        "raises": refuse,
-        "dies": die_in_turn,
-    }
-    results = {}
+def never_finish(folder, claim):
+    wait_for(folder / "preparing")
+    return lambda: (print("in its turn", flush=True), signal.pause())
+
+
+def test_a_process_ends_with_its_turn_and_a_failure_costs_no_other():
+    tasks, results = {"a": quick, "raises": refuse, "dies": die_in_turn, "b": quick}, {}
 
     def record(name, result):
         results[name] = result
         if not isinstance(result, workers.Failure):
             with pytest.raises(ProcessLookupError):
-                os.kill(result[0], 0)
+                os.kill(result, 0)
 
-    workers.take_turns(tasks, 3, record)
-    assert list(results) == list(tasks)
-    assert results["a"][1] == results["b"][1] == {"a began", "b began", "a prepared", "b prepared"}
+    workers.take_turns(tasks, 2, record)
+    assert next(iter(results)) == "a"
+    assert len({results["a"], results["b"], os.getpid()}) == 3
     assert results["raises"] == workers.Failure("ValueError: no memory")
     assert results["dies"] == workers.Failure("its process ended with status 7")
 
 
-def test_the_room_is_given_once_and_its_holder_goes_first():
-    shares, results = {"huge": 1.5, "a": 0.6, "b": 0.6}, {}
-    tasks = {name: functools.partial(claim, x) for name, x in shares.items()}
-    workers.take_turns(tasks, 3, results.__setitem__)
-    assert list(results.values()) == [True, False, False]
-    assert list(results)[1] == "huge"
+def test_a_turn_pauses_a_slow_task_with_its_children_and_does_not_wait_for_it(tmp_path):
+    slow, counts = (functools.partial(task, tmp_path) for task in (tick, count_ticks))
+    results = {}
+    workers.take_turns({"first": quick, "slow": slow, "counts": counts}, 2, results.__setitem__)
+    assert list(results.items())[1:] == [("counts", 0), ("slow", "ticked")]
+
+
+def test_memory_is_given_once_and_whoever_keeps_some_goes_first(tmp_path):
+    shares, results = {"first": 0.0, "huge": 1.5, "a": 0.6, "b": 0.6}, {}
+    tasks = {name: functools.partial(keep, x, tmp_path) for name, x in shares.items()}
+    workers.take_turns(tasks, 4, results.__setitem__)
+    assert list(results.values()) == [True, True, False, False]
+    assert (next(iter(results)), results["huge"]) == ("first", False)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
-def test_no_child_outlives_its_parent(how):
+def test_no_child_outlives_its_parent_not_even_a_paused_one(how, tmp_path):
     code = """
-import signal
-from tests.bench.test_workers import never_prepare, workers
+import functools, pathlib, signal, sys
+from tests.bench.test_workers import never_finish, never_prepare, workers
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
-workers.take_turns({"a": never_prepare}, 1, print)
+folder = pathlib.Path(sys.argv[1])
+tasks = {x.__name__: functools.partial(x, folder) for x in (never_finish, never_prepare)}
+workers.take_turns(tasks, 2, print)
 """
-    with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE) as parent:
-        assert parent.stdout.readline() == b"preparing\n"
+    command, options = [sys.executable, "-c", code, tmp_path], {"start_new_session": True}
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, **options) as parent:
+        assert parent.stdout.readline() == b"in its turn\n"
         parent.send_signal(how)
-        parent.communicate(timeout=100)  # The child holds the pipe open for as long as it lives.
+        parent.communicate(timeout=100)  # A child holds the pipe open for as long as it lives.
     assert parent.returncode == -how

@@ -62,7 +62,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "cases",
         nargs="*",
         metavar="case",
-        help=f"{', '.join(CASES)} (default: all on a GPU, else mlp)",
+        help=f"{', '.join(sorted(CASES))} (default: all on a GPU, else mlp)",
     )
     parser.add_argument("--json", type=pathlib.Path, help="write the results to this file")
     parser.add_argument(
@@ -76,7 +76,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--round-ms",
         type=_positive,
         default=100,
-        help="how long a round repeats a short call (100); longer rounds are more exact",
+        help="how long a round repeats a short call (100); some cases take a multiple",
     )
     parser.add_argument(
         "--jobs",
@@ -87,7 +87,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     args = parser.parse_args(argv)
     if unknown := [name for name in args.cases if name not in CASES]:
-        parser.error(f"no case is called {unknown[0]!r}; there are {', '.join(CASES)}")
+        parser.error(f"no case is called {unknown[0]!r}; there are {', '.join(sorted(CASES))}")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
     args.cases = list(

@@ -47,6 +47,11 @@ class TreeCase:
         return max(1, round(self.parameter_bytes / 250e6))
 
     @property
+    def stamina(self) -> int:
+        """A round is this many times as long. The host's wait in it varies with the leaves."""
+        return max(1, len(self.shapes()) // 100)
+
+    @property
     def tolerance(self) -> float:
         """For the distance from optax, over its size. In bfloat16 optax rounds every operation."""
         return 1e-3 if self.dtype == "float32" else 0.2
@@ -92,6 +97,7 @@ class TreeCase:
 
 class MuonCase(TreeCase):
     slowness = 20
+    stamina = 5  # Matrix products meet the card's power limit.
     tolerance = 0.1  # Two of the contestants iterate in bfloat16.
 
 
@@ -111,6 +117,11 @@ class EagerCase(TreeCase):
 
     slowness = 50
     torch = None
+
+    @property
+    def most_bytes(self) -> int:
+        """Three contestants keep parameters and moments, and a step makes several trees more."""
+        return 20 * self.parameter_bytes
 
     def lower(self, steps: int) -> dict[str, Program]:
         return {}
@@ -153,6 +164,7 @@ class LoopCase:
     loop: bool = True  # If not, each step is a call of its own.
 
     has_model = True
+    stamina = 1
     tolerance = 0.05
 
     def facts(self, programs: dict[str, Program]) -> dict[str, Any]:
@@ -205,6 +217,7 @@ class TrainCase:
 
     needs = "flax"
     slowness = 10
+    stamina = 1
     has_model = True
 
     @property
@@ -244,7 +257,29 @@ Case = TreeCase | LoopCase | TrainCase | formats.FormatCase
 
 _SCANNED_LLAMA = llama.Llama(tokens=2048, texts=2, scanned=True, flash=True)
 _MUON_LLAMA = dataclasses.replace(_SCANNED_LLAMA, layers=16, vocabulary=128256, dtype="float32")
+# Those that are slow to compile come first, so that a full run does not end by waiting for one.
 CASES: dict[str, Case] = {
+    "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
+    "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
+    "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
+    "muon-1600": MuonCase(functools.partial(trees.gpt2_matrices, 1600), workloads.MUON),
+    "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
+    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
+    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
+    "train-llama": LoopCase(
+        llama.Llama(layers=8).training, workloads.plain_adamw, slowness=5, contestants=_ONE_LINE
+    ),
+    "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
+    "train-gpt2": TrainCase("gpt2", contestants=_ONE_LINE),
+    "train-resnet50": TrainCase("resnet50", contestants=(*_ONE_LINE, "flatten")),
+    **{
+        f"train-resnet50-{name}": TrainCase("resnet50", optimizer, loop, _ON_SMALL_LEAVES)
+        for name, optimizer, loop in [
+            ("momentum", workloads.momentum_sgd, True),
+            ("calls", workloads.clip_adamw, False),
+            ("momentum-calls", workloads.momentum_sgd, False),
+        ]
+    },
     "gpt2": TreeCase(trees.gpt2, workloads.WITH_ALL_SETUPS),
     "resnet50": TreeCase(trees.resnet50, workloads.WITH_ALL_SETUPS),
     "lora": TreeCase(trees.lora, workloads.WITH_ALL_SETUPS),
@@ -296,28 +331,6 @@ CASES: dict[str, Case] = {
         for name, optimizer in [
             ("in-backward", workloads.plain_adamw),
             ("in-backward-clip", workloads.clip_adamw),
-        ]
-    },
-    # The rest are slow to compile. They stand together, since a batch waits for its slowest.
-    "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
-    "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
-    "muon-1600": MuonCase(functools.partial(trees.gpt2_matrices, 1600), workloads.MUON),
-    "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
-    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
-    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
-    "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
-    "train-llama": LoopCase(
-        llama.Llama(layers=8).training, workloads.plain_adamw, slowness=5, contestants=_ONE_LINE
-    ),
-    "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
-    "train-gpt2": TrainCase("gpt2", contestants=_ONE_LINE),
-    "train-resnet50": TrainCase("resnet50", contestants=(*_ONE_LINE, "flatten")),
-    **{
-        f"train-resnet50-{name}": TrainCase("resnet50", optimizer, loop, _ON_SMALL_LEAVES)
-        for name, optimizer, loop in [
-            ("momentum", workloads.momentum_sgd, True),
-            ("calls", workloads.clip_adamw, False),
-            ("momentum-calls", workloads.momentum_sgd, False),
         ]
     },
 }

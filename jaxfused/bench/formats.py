@@ -57,6 +57,11 @@ class FormatCase:
     tolerance = 0.1  # The formats round at random.
 
     @property
+    def stamina(self) -> int:
+        """With 8 bits an H200 draws more than its power limit, and slows down once a second."""
+        return 15 if "int8" in self.format else 1
+
+    @property
     def _entries(self) -> dict[str, _Entry]:
         shapes = tuple(self.shapes())
         return {"optax": _Entry(shapes, None), "jaxfused": _Entry(shapes, self.format)}

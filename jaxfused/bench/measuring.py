@@ -15,7 +15,7 @@ import optax
 
 import jaxfused
 from jaxfused.bench import timing, torch_peer, workers
-from jaxfused.bench.cases import CASES, Case, TreeCase
+from jaxfused.bench.cases import CASES, Case, EagerCase, TreeCase
 from jaxfused.bench.timing import Contestant, Program, Rounds
 
 Heat = dict[str, Contestant]
@@ -81,7 +81,7 @@ def _checked(case: Case, heats: Iterator[Heat]) -> Iterator[tuple[Heat, dict[str
 def set_up(case: Case, programs: dict[str, Program], steps: int, rounds: Rounds) -> Measure:
     """Puts the first heat on the card. A contestant that disagrees with optax is a `ValueError`."""
     facts, heats = case.facts(programs), _checked(case, _heats(case, programs, steps))
-    first = next(heats)
+    first, rounds = next(heats), rounds._replace(seconds=rounds.seconds * case.stamina)
 
     def measure() -> dict[str, Any]:
         results = {}
@@ -94,10 +94,12 @@ def set_up(case: Case, programs: dict[str, Program], steps: int, rounds: Rounds)
     return measure
 
 
-def _share_of_card(programs: Collection[Program]) -> float:
+def _share_of_card(case: Case, programs: Collection[Program]) -> float:
     """At most, since the allocator doubles its pool. Infinite where that is not known."""
-    if not programs or not (memory := jax.devices()[0].memory_stats()):
+    if not (memory := jax.devices()[0].memory_stats()):
         return math.inf
+    if isinstance(case, EagerCase):
+        return 2 * case.most_bytes / memory["bytes_limit"]
     kept = sum(x.argument_bytes for x in programs if not x.compiler_options)
     passing = max(x.temporary_bytes + x.fresh_bytes for x in programs)
     return 2 * (kept + passing) / memory["bytes_limit"]
@@ -132,7 +134,7 @@ def prepare_case(name: str, settings: Settings, cache: str, claim: workers.Claim
     if isinstance(case, TreeCase) and case.torch:
         torch_peer.load_optimizers()
     start = functools.partial(set_up, case, programs, steps, settings.rounds)
-    share = _share_of_card(programs.values())
+    share = _share_of_card(case, programs.values())
     # Setting up takes as long as timing, so a small case does it while the others compile.
     return start() if share <= _LARGEST_SHARE and claim(share) else lambda: start()()
 

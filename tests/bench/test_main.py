@@ -15,6 +15,7 @@ from jaxfused.bench import __main__ as bench
 from jaxfused.bench import (
     cases,
     compiling,
+    formats,
     llama,
     measuring,
     memory,
@@ -123,6 +124,16 @@ def test_plain_optax_is_timed_before_anything_with_streams_of_its_own_exists(mon
     assert events == [first, second, "torch starts", ["torch"]]
 
 
+def test_rounds_are_longer_with_many_leaves_and_at_the_power_limit(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(timing, "race", lambda *args: seconds.append(args[-1].seconds) or {})
+    monkeypatch.setattr(measuring, "_checked", lambda *_: iter([({}, {})]))
+    monkeypatch.setattr(formats.FormatCase, "facts", lambda *_: {})
+    for name in ("gpt2", "lora", "muon-gpt2", "llama-24-int8", "llama-32-float32", "train-gpt2"):
+        measuring.set_up(cases.CASES[name], {}, 1, timing.Rounds(3, 0.1))()
+    assert seconds == pytest.approx([0.1, 0.4, 0.5, 1.5, 0.1, 0.1])
+
+
 def test_a_train_step_by_calls_has_its_moves_counted(monkeypatch):
     tokens = jnp.arange(16).reshape(2, 8)
     monkeypatch.setattr(models, "gpt2", lambda: (models.GPT2(17, 64, 1), tokens, tokens + 1))
@@ -208,11 +219,12 @@ def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
     assert found["a"]["median_ms"] == pytest.approx(counted_s * 1e3 / 50)
 
 
+@pytest.mark.parametrize("kind", [cases.TreeCase, cases.EagerCase])
 @pytest.mark.parametrize(
     ("card_bytes", "left", "is_early"), [(1e7, 1, True), (1e7, 0.01, False), (1e6, 1, False)]
 )
 def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
-    card_bytes, left, is_early, monkeypatch
+    kind, card_bytes, left, is_early, monkeypatch
 ):
     made, claims = [], []
     card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": card_bytes})
@@ -221,7 +233,7 @@ def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
         measuring, "jax", types.SimpleNamespace(devices=lambda: [card], config=config)
     )
     monkeypatch.setattr(measuring, "set_up", lambda *_: made.append("set up") or (lambda: "result"))
-    monkeypatch.setitem(cases.CASES, "small", cases.TreeCase(lambda: [(100, 100)]))
+    monkeypatch.setitem(cases.CASES, "small", kind(lambda: [(100, 100)]))
     settings = measuring.Settings(2, timing.Rounds(1, 0.1), 1)
     finish = measuring.prepare_case(
         "small", settings, "cache", lambda x: claims.append(x) or x <= left
@@ -229,7 +241,7 @@ def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
     assert bool(made) == is_early
     assert (finish(), made) == ("result", ["set up"])
     if is_early:  # Twice two contestants' parameters, moments and gradients.
-        assert 2 * 2 * 4 * 40_000 <= claims[0] * card_bytes < 1e6
+        assert 2 * 2 * 4 * 40_000 <= claims[0] * card_bytes < 2e6
 
 
 def test_the_llama_learns_as_with_optax_and_its_memory_is_written(tmp_path):

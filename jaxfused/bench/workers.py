@@ -6,7 +6,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import signal
-import threading
+import subprocess
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -29,12 +29,10 @@ class Failure(NamedTuple):
     reason: str
 
 
-def _end_with_parent() -> None:
-    """A parent that is killed cannot end its children, which would keep the card's memory."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os.kill(os.getpid(), signal.SIGKILL)
+def _watchdog(pid: int | None) -> subprocess.Popen[bytes]:
+    """Ends a child if this process is killed. A paused one could not, and would keep the card."""
+    command = ["sh", "-c", f"read _; kill -s KILL -- {pid} -{pid} 2>/dev/null"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _serve(task: Task, parent: Connection) -> None:
@@ -42,10 +40,7 @@ def _serve(task: Task, parent: Connection) -> None:
         parent.send(share)
         return parent.recv()
 
-    # A group of its own is paused with its assemblers, and leaves Ctrl-C to the parent.
-    # If the parent dies while it is paused, the system ends it.
-    os.setpgrp()
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    os.setpgrp()  # The group is paused with its assemblers, and leaves Ctrl-C to the parent.
     try:
         parent.send(_BEGUN)
         finish = task(claim)
@@ -67,6 +62,7 @@ class _Worker:
         self._process = _CONTEXT.Process(target=_serve, args=(task, other_end))
         with other_end:  # Once only the child has it, its death closes the pipe.
             self._process.start()
+        self._watchdog = _watchdog(self._process.pid)
 
     @property
     def can_wait(self) -> bool:
@@ -107,6 +103,8 @@ class _Worker:
             os.killpg(self._process.pid, number)
 
     def close(self) -> None:
+        self._watchdog.kill()
+        self._watchdog.communicate()
         self._process.kill()
         self._process.join()
         self.pipe.close()

@@ -20,6 +20,27 @@ def quick(claim):
     return os.getpid
 
 
+def late(claim):
+    time.sleep(1)
+    return os.getpid
+
+
+def touch_after(path):
+    time.sleep(1)
+    path.touch()
+    return quick
+
+
+class SlowToStart:
+    """Its process takes a second to unpickle it, as if it imported something."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return touch_after, (self.path,)
+
+
 def refuse(claim):
     raise ValueError("no memory")
 
@@ -56,6 +77,11 @@ def keep(share, folder, claim):
     return lambda: granted
 
 
+def take_all(claim):
+    granted = claim(1.0)
+    return lambda: granted
+
+
 def never_prepare(folder, claim):
     (folder / "preparing").touch()
     while True:
@@ -68,7 +94,7 @@ def never_finish(folder, claim):
 
 
 def test_a_process_ends_with_its_turn_and_a_failure_costs_no_other():
-    tasks, results = {"a": quick, "raises": refuse, "dies": die_in_turn, "b": quick}, {}
+    tasks, results = {"a": late, "raises": refuse, "dies": die_in_turn, "b": quick}, {}
 
     def record(name, result):
         results[name] = result
@@ -81,6 +107,19 @@ def test_a_process_ends_with_its_turn_and_a_failure_costs_no_other():
     assert len({results["a"], results["b"], os.getpid()}) == 3
     assert results["raises"] == workers.Failure("ValueError: no memory")
     assert results["dies"] == workers.Failure("its process ended with status 7")
+
+
+def test_no_turn_begins_while_a_process_starts_and_cannot_be_paused(tmp_path):
+    started, seen = tmp_path / "started", []
+    tasks = {"first": quick, "slow": SlowToStart(started)}
+    workers.take_turns(tasks, 2, lambda *_: seen.append(started.exists()))
+    assert seen == [True, True]
+
+
+def test_memory_is_free_again_after_its_turn():
+    results = {}
+    workers.take_turns({"a": take_all, "b": take_all}, 1, results.__setitem__)
+    assert results == {"a": True, "b": True}
 
 
 def test_a_turn_pauses_a_slow_task_with_its_children_and_does_not_wait_for_it(tmp_path):
@@ -108,8 +147,8 @@ folder = pathlib.Path(sys.argv[1])
 tasks = {x.__name__: functools.partial(x, folder) for x in (never_finish, never_prepare)}
 workers.take_turns(tasks, 2, print)
 """
-    command, options = [sys.executable, "-c", code, tmp_path], {"start_new_session": True}
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, **options) as parent:
+    command = [sys.executable, "-c", code, tmp_path]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"in its turn\n"
         parent.send_signal(how)
         parent.communicate(timeout=100)  # A child holds the pipe open for as long as it lives.

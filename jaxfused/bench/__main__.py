@@ -133,6 +133,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
 
     print("Compiling...", flush=True)
+    workers.CONTEXT.set_forkserver_preload([measuring.__name__])
     with tempfile.TemporaryDirectory() as cache:
         tasks = {_CARD: functools.partial(measuring.prepare_card, settings)}
         for name in args.cases:

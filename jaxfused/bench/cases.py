@@ -257,21 +257,53 @@ Case = TreeCase | LoopCase | TrainCase | formats.FormatCase
 
 _SCANNED_LLAMA = llama.Llama(tokens=2048, texts=2, scanned=True, flash=True)
 _MUON_LLAMA = dataclasses.replace(_SCANNED_LLAMA, layers=16, vocabulary=128256, dtype="float32")
-# Those that are slow to compile come first, so that a full run does not end by waiting for one.
+
+
+def _in_backward(optimizer: Callable[[Any], Any]) -> LoopCase:
+    """In a loop of steps XLA copies some stacks, which would slow only the peers."""
+    training = _SCANNED_LLAMA.training
+    return LoopCase(training, optimizer, slowness=20, contestants=_IN_BACKWARD, loop=False)
+
+
+# Those that are slow to compile come early, so that a full run does not end by waiting for one.
+# Two with the same matrix products stand far apart, so that XLA times the algorithms only once.
 CASES: dict[str, Case] = {
     "soap-gpt2": SoapCase(trees.gpt2_matrices, soaps.WORKLOAD),
     "muon-gpt2": MuonCase(trees.gpt2_matrices, workloads.MUON),
     "muon-llama": MuonCase(trees.llama_matrices, workloads.MUON),
     "muon-1600": MuonCase(functools.partial(trees.gpt2_matrices, 1600), workloads.MUON),
     "muon-experts": MuonCase(trees.experts, workloads.MUON_ON_STACKS),
-    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
-    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
     "train-llama": LoopCase(
         llama.Llama(layers=8).training, workloads.plain_adamw, slowness=5, contestants=_ONE_LINE
     ),
     "train-llama-muon": LoopCase(_MUON_LLAMA.training, workloads.muon_on_layers, slowness=20),
     "train-gpt2": TrainCase("gpt2", contestants=_ONE_LINE),
     "train-resnet50": TrainCase("resnet50", contestants=(*_ONE_LINE, "flatten")),
+    "in-backward": _in_backward(workloads.plain_adamw),
+    "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
+    "gpt2": TreeCase(trees.gpt2, workloads.WITH_ALL_SETUPS),
+    "resnet50": TreeCase(trees.resnet50, workloads.WITH_ALL_SETUPS),
+    "lora": TreeCase(trees.lora, workloads.WITH_ALL_SETUPS),
+    "llama": TreeCase(trees.llama),
+    "llama-not-donated": TreeCase(trees.llama, donate=False),
+    **{f"llama-{name}": formats.FormatCase(trees.llama, name) for name in formats.NAMES},
+    "train-mlp": LoopCase(perceptrons.plain, contestants=(*_ONE_LINE, "flatten")),
+    "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd, contestants=_ON_SMALL_LEAVES),
+    **{
+        f"train-{name}-{count}-seeds": LoopCase(
+            functools.partial(perceptrons.seeds, count=count, widths=widths),
+            contestants=_ON_SMALL_LEAVES,
+        )
+        for name, widths, counts in [
+            ("mlp", perceptrons.TINY, (1, 8, 256, 1024)),
+            ("wide", perceptrons.WIDE, (1, 64, 1024)),
+        ]
+        for count in counts
+    },
+    "train-nnx": LoopCase(perceptrons.nnx, needs="flax", slowness=4),
+    "train-equinox": LoopCase(perceptrons.equinox, needs="equinox", slowness=4),
+    "normuon-gpt2": MuonCase(trees.gpt2_matrices, workloads.NORMUON),
+    "normuon-llama": MuonCase(trees.llama_matrices, workloads.NORMUON),
     **{
         f"train-resnet50-{name}": TrainCase("resnet50", optimizer, loop, _ON_SMALL_LEAVES)
         for name, optimizer, loop in [
@@ -280,12 +312,11 @@ CASES: dict[str, Case] = {
             ("momentum-calls", workloads.momentum_sgd, False),
         ]
     },
-    "gpt2": TreeCase(trees.gpt2, workloads.WITH_ALL_SETUPS),
-    "resnet50": TreeCase(trees.resnet50, workloads.WITH_ALL_SETUPS),
-    "lora": TreeCase(trees.lora, workloads.WITH_ALL_SETUPS),
-    "llama": TreeCase(trees.llama),
-    "llama-not-donated": TreeCase(trees.llama, donate=False),
-    **{f"llama-{name}": formats.FormatCase(trees.llama, name) for name in formats.NAMES},
+    "in-backward-clip": _in_backward(workloads.clip_adamw),
+    **{
+        f"missed-{name}": TreeCase(trees.gpt2, workload)
+        for name, workload in workloads.MISSED.items()
+    },
     "gpt2-no-clip": TreeCase(trees.gpt2, workloads.ADAMW),
     "gpt2-bfloat16-no-clip": TreeCase(trees.gpt2, workloads.ADAMW, dtype="bfloat16"),
     "one-leaf-no-clip": TreeCase(trees.one_leaf, workloads.ADAMW),
@@ -302,35 +333,5 @@ CASES: dict[str, Case] = {
     **{
         f"mesh-{name}": TreeCase(trees.gpt2, workload)
         for name, workload in workloads.MESHES.items()
-    },
-    **{
-        f"missed-{name}": TreeCase(trees.gpt2, workload)
-        for name, workload in workloads.MISSED.items()
-    },
-    "soap-perceptron": SoapCase(trees.deep_perceptron, soaps.WORKLOAD),
-    "train-mlp": LoopCase(perceptrons.plain, contestants=(*_ONE_LINE, "flatten")),
-    "train-mlp-sgd": LoopCase(perceptrons.plain, workloads.plain_sgd, contestants=_ON_SMALL_LEAVES),
-    **{
-        f"train-{name}-{count}-seeds": LoopCase(
-            functools.partial(perceptrons.seeds, count=count, widths=widths),
-            contestants=_ON_SMALL_LEAVES,
-        )
-        for name, widths, counts in [
-            ("mlp", perceptrons.TINY, (1, 8, 256, 1024)),
-            ("wide", perceptrons.WIDE, (1, 64, 1024)),
-        ]
-        for count in counts
-    },
-    "train-nnx": LoopCase(perceptrons.nnx, needs="flax", slowness=4),
-    "train-equinox": LoopCase(perceptrons.equinox, needs="equinox", slowness=4),
-    # In a loop of steps XLA copies some stacks, which would slow only the peers.
-    **{
-        name: LoopCase(
-            _SCANNED_LLAMA.training, optimizer, slowness=20, contestants=_IN_BACKWARD, loop=False
-        )
-        for name, optimizer in [
-            ("in-backward", workloads.plain_adamw),
-            ("in-backward-clip", workloads.clip_adamw),
-        ]
     },
 }

@@ -59,7 +59,7 @@ class FormatCase:
     @property
     def stamina(self) -> int:
         """With 8 bits an H200 draws more than its power limit, and slows down once a second."""
-        return 15 if "int8" in self.format else 1
+        return 10 if "int8" in self.format else 1
 
     @property
     def _entries(self) -> dict[str, _Entry]:

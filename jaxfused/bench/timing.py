@@ -5,7 +5,7 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -119,8 +119,8 @@ def _seconds(contestant: Contestant, repeats: int) -> float:
     return time.perf_counter() - started
 
 
-def _timer(contestant: Contestant, round_s: float) -> Callable[[], float]:
-    """A function that runs a round, and gives the seconds of a call.
+def _rounds(contestant: Contestant, round_s: float) -> Iterator[float]:
+    """Runs one round after another, and gives the seconds of a call in each.
 
     The device idles while the host prepares a round's first call, which takes 9 ms for LoRA's tree.
     Later calls are prepared while the device works, as in training. So a short first call is not
@@ -128,10 +128,13 @@ def _timer(contestant: Contestant, round_s: float) -> Callable[[], float]:
     """
     alone_s = _seconds(contestant, 1)
     if alone_s >= _LONG_CALL_S:
-        return lambda: _seconds(contestant, 1)
+        yield alone_s
+        while True:
+            yield _seconds(contestant, 1)
     alone_s = min(alone_s, _seconds(contestant, 1))
     repeats = min(_MOST_REPEATS, math.ceil(round_s / alone_s))
-    return lambda: (_seconds(contestant, 1 + repeats) - alone_s) / repeats
+    while True:
+        yield (_seconds(contestant, 1 + repeats) - alone_s) / repeats
 
 
 def race(
@@ -139,10 +142,10 @@ def race(
 ) -> dict[str, dict[str, Any]]:
     """Wall time a step. The contestants take turns, so that a drifting clock touches all alike."""
     times_ms: dict[str, list[float]] = {name: [] for name in contestants}
-    timers = {name: _timer(contestant, rounds.seconds) for name, contestant in contestants.items()}
+    timers = {name: _rounds(contestant, rounds.seconds) for name, contestant in contestants.items()}
     for _ in range(rounds.number):
         for name, timer in timers.items():
-            times_ms[name].append(timer() * 1e3 / steps)
+            times_ms[name].append(next(timer) * 1e3 / steps)
     return {
         name: {
             "median_ms": statistics.median(times),

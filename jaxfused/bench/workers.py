@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-_CONTEXT = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+# CUDA does not survive a fork, so processes come from a server that only imports.
+CONTEXT = multiprocessing.get_context("forkserver")
 _DRAIN_S = 0.15  # For the kernels that a process has launched before it is paused.
 _BEGUN, _PREPARED = "begun", "prepared"
 
@@ -58,8 +59,8 @@ class _Worker:
         self.share: float | None = None  # Of the card's memory, if its claim was granted.
         self._has_begun = False
         self._failure: Failure | None = None
-        self.pipe, other_end = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_serve, args=(task, other_end))
+        self.pipe, other_end = CONTEXT.Pipe()
+        self._process = CONTEXT.Process(target=_serve, args=(task, other_end))
         with other_end:  # Once only the child has it, its death closes the pipe.
             self._process.start()
         self._watchdog = _watchdog(self._process.pid)

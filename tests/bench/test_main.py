@@ -131,7 +131,7 @@ def test_rounds_are_longer_with_many_leaves_and_at_the_power_limit(monkeypatch):
     monkeypatch.setattr(formats.FormatCase, "facts", lambda *_: {})
     for name in ("gpt2", "lora", "muon-gpt2", "llama-24-int8", "llama-32-float32", "train-gpt2"):
         measuring.set_up(cases.CASES[name], {}, 1, timing.Rounds(3, 0.1))()
-    assert seconds == pytest.approx([0.1, 0.4, 0.5, 1.5, 0.1, 0.1])
+    assert seconds == pytest.approx([0.1, 0.4, 0.5, 1.0, 0.1, 0.1])
 
 
 def test_a_train_step_by_calls_has_its_moves_counted(monkeypatch):
@@ -215,7 +215,7 @@ def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
     clock = types.SimpleNamespace(perf_counter=lambda: call_s * sum(made) + 0.0090001 * len(made))
     monkeypatch.setattr(timing, "time", clock)
     found = timing.race({"a": timing.Contestant(made.append, list)}, 50, timing.Rounds(2, 0.1))
-    assert made[-3:] == [1, calls, calls]
+    assert made == [1, 1] + [calls] * 2 * (calls > 1)
     assert found["a"]["median_ms"] == pytest.approx(counted_s * 1e3 / 50)
 
 

@@ -70,11 +70,11 @@ def _checked(case: Case, heats: Iterator[Heat]) -> Iterator[tuple[Heat, dict[str
         if "optax" in heat:
             reference = list(map(jnp.copy, heat["optax"].outcome()))  # Its next step donates them.
         distances = {who: _distance(x.outcome(), reference) for who, x in heat.items()}
-        for who, distance in distances.items():
-            if not distance <= case.tolerance and who not in getattr(case, "unchecked", ()):
-                raise ValueError(
-                    f"{who} is {distance:.2g} from optax; {case.tolerance} is allowed."
-                )
+        checked = distances.keys() - getattr(case, "unchecked", ())
+        if not all(distances[who] <= case.tolerance for who in checked):
+            # If all are as far, it is the reference that is wrong.
+            found = ", ".join(f"{who} is {x:.2g}" for who, x in distances.items())
+            raise ValueError(f"{found} from optax; {case.tolerance} is allowed.")
         yield heat, distances
 
 

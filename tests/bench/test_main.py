@@ -331,7 +331,7 @@ def test_a_contestant_that_disagrees_with_optax_is_not_timed(name, monkeypatch):
             return optax.adamw(1.1 * rate, weight_decay=weight_decay)
 
     monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", Wrong)
-    with pytest.raises(ValueError, match=r"jaxfused is .* from optax"):
+    with pytest.raises(ValueError, match=r"optax is 0, jaxfused is 0\.\d+, .* from optax"):
         measured(cases.CASES[name])
 
 

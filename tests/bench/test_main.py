@@ -219,12 +219,12 @@ def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
     assert found["a"]["median_ms"] == pytest.approx(counted_s * 1e3 / 50)
 
 
-@pytest.mark.parametrize("kind", [cases.TreeCase, cases.EagerCase])
+@pytest.mark.parametrize(("kind", "most_bytes"), [(cases.TreeCase, 1e6), (cases.EagerCase, 2e6)])
 @pytest.mark.parametrize(
     ("card_bytes", "left", "is_early"), [(1e7, 1, True), (1e7, 0.01, False), (1e6, 1, False)]
 )
 def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
-    kind, card_bytes, left, is_early, monkeypatch
+    kind, most_bytes, card_bytes, left, is_early, monkeypatch
 ):
     made, claims = [], []
     card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": card_bytes})
@@ -238,10 +238,10 @@ def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
     finish = measuring.prepare_case(
         "small", settings, "cache", lambda x: claims.append(x) or x <= left
     )
-    assert bool(made) == is_early
+    assert (bool(made), any(x <= left for x in claims)) == (is_early, is_early)
     assert (finish(), made) == ("result", ["set up"])
     if is_early:  # Twice two contestants' parameters, moments and gradients.
-        assert 2 * 2 * 4 * 40_000 <= claims[0] * card_bytes < 2e6
+        assert 2 * 2 * 4 * 40_000 <= claims[0] * card_bytes < most_bytes
 
 
 def test_the_llama_learns_as_with_optax_and_its_memory_is_written(tmp_path):

@@ -22,7 +22,7 @@ from jaxfused.bench import (
     trees,
     workloads,
 )
-from jaxfused.bench.timing import Contestant, Program
+from jaxfused.bench.timing import Contestant, Lowered, Program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class TreeCase:
             facts["floor_bytes"] = self.parameter_bytes * self.workload.passes
         return facts
 
-    def lower(self, steps: int) -> dict[str, Program]:
+    def lower(self, steps: int) -> Lowered:
         params = trees.types(self.shapes(), self.dtype)
 
         @functools.cache
@@ -79,10 +79,8 @@ class TreeCase:
             args = jax.eval_shape(init, params), params
             return Program(run, args, steps, loop=self.donate, donate=self.donate, mode=mode)
 
-        return {
-            name: lower(step.init, step.run, step.mode).with_options(step.compiler_options)
-            for name, step in self.workload.steps().items()
-        }
+        for name, step in self.workload.steps().items():
+            yield name, lower(step.init, step.run, step.mode).with_options(step.compiler_options)
 
     def outcome(self, params: PyTree, grads: list[jax.Array]) -> list[jax.Array]:
         return jax.tree.leaves(params)
@@ -123,8 +121,8 @@ class EagerCase(TreeCase):
         """Three contestants keep parameters and moments, and a step makes several trees more."""
         return 20 * self.parameter_bytes
 
-    def lower(self, steps: int) -> dict[str, Program]:
-        return {}
+    def lower(self, steps: int) -> Lowered:
+        return iter(())
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         params, grads = self.draw(0), self.draw(1)
@@ -176,13 +174,11 @@ class LoopCase:
         loss = jnp.zeros(inputs.shape[:-2])
         return jax.tree_util.Partial(step), (state, jnp.int32(0), loss, loss + 0), inputs
 
-    def lower(self, steps: int) -> dict[str, Program]:
-        programs = {}
+    def lower(self, steps: int) -> Lowered:
         for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():
             step, *args = jax.eval_shape(functools.partial(self._start, tx))
             step = _keeping_loss(wrap(step.func))
-            programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
-        return programs
+            yield name, Program(step, args, steps, loop=self.loop, donate=True)
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         contestants = {}
@@ -231,19 +227,18 @@ class TrainCase:
             return {}  # XLA takes some moves out of a loop, so a count would not be for a step.
         return {"moves": {name: moves.count(x.text, self._sizes) for name, x in programs.items()}}
 
-    def lower(self, steps: int) -> dict[str, Program]:
+    def lower(self, steps: int) -> Lowered:
         from jaxfused.bench import models
 
         model, *self._batch = getattr(models, self.model)()
         variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
-        self._starts, programs = {}, {}
+        self._starts = {}
         for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():
             start = functools.partial(models.start, model, variables, tx)
             self._starts[name] = start
             step, args = wrap(models.train_step), (jax.eval_shape(start), *self._batch)
-            programs[name] = Program(step, args, steps, loop=self.loop, donate=True)
-        return programs
+            yield name, Program(step, args, steps, loop=self.loop, donate=True)
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         return {

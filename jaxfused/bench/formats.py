@@ -9,7 +9,7 @@ import optax
 
 import jaxfused
 from jaxfused.bench import trees, workloads
-from jaxfused.bench.timing import Contestant, Program
+from jaxfused.bench.timing import Contestant, Lowered, Program
 
 _FORMATS: dict[str, Callable[[Any], Any]] = {
     "24-int8": lambda tx: jaxfused.master_weights(jaxfused.compact(tx), bits=24),
@@ -86,11 +86,9 @@ class FormatCase:
         floor_bytes = 2 * trees.size_bytes((carry, grads))
         return {"leaves": len(grads), "floor_bytes": floor_bytes, "bytes_a_parameter": memory}
 
-    def lower(self, steps: int) -> dict[str, Program]:
-        return {
-            name: Program(entry.step.run, entry.types(), steps, loop=True, donate=True)
-            for name, entry in self._entries.items()
-        }
+    def lower(self, steps: int) -> Lowered:
+        for name, entry in self._entries.items():
+            yield name, Program(entry.step.run, entry.types(), steps, loop=True, donate=True)
 
     def enter(self, programs: dict[str, Program], steps: int) -> dict[str, Contestant]:
         return {name: entry.enter(programs[name]) for name, entry in self._entries.items()}

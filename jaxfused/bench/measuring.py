@@ -1,12 +1,12 @@
 """What the process of one case does: it compiles beside others, and is timed in its turn."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import itertools
 import math
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -105,14 +105,28 @@ def _share_of_card(case: Case, programs: Collection[Program]) -> float:
     return 2 * (kept + passing) / memory["bytes_limit"]
 
 
-def _compile(case: Case, programs: list[Program], threads: int) -> None:
-    if case.has_model:  # The others then get the algorithms that XLA has chosen for the first.
-        programs.pop(0).compile()
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        list(pool.map(Program.compile, programs))
+def compile_case(case: Case, steps: int, threads: int) -> dict[str, Program]:
+    """Threads compile, which needs no Python, while this one lowers and imports."""
+
+    def compile_after(earlier: list[Future[None]], program: Program) -> None:
+        if case.has_model:  # The others then get the algorithms that XLA has chosen for the first.
+            wait(earlier[:1])
+        program.compile()
+
+    programs: dict[str, Program] = {}
+    compiles: list[Future[None]] = []
+    with ThreadPoolExecutor(threads) as pool:
+        for name, program in case.lower(steps):
+            programs[name] = program
+            compiles.append(pool.submit(compile_after, compiles.copy(), program))
+        if isinstance(case, TreeCase) and case.torch:
+            torch_peer.load_optimizers()
+    for done in compiles:
+        done.result()
     for thread in threading.enumerate():
         if thread.name == "jaxfused":  # Lowering started it to compile a kernel.
             thread.join()
+    return programs
 
 
 def prepare_case(name: str, settings: Settings, cache: str, claim: workers.Claim) -> Measure:
@@ -125,14 +139,11 @@ def prepare_case(name: str, settings: Settings, cache: str, claim: workers.Claim
     jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
     case = CASES[name]
     steps = round_steps(case, settings.steps)
-    programs = case.lower(steps)
-    _compile(case, list(programs.values()), settings.jobs)
+    programs = compile_case(case, steps, settings.jobs)
     if settings.jobs > 1:  # They have then waited for each other, and through pauses.
         for program in programs.values():
             program.compile_s = None
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if isinstance(case, TreeCase) and case.torch:
-        torch_peer.load_optimizers()
     start = functools.partial(set_up, case, programs, steps, settings.rounds)
     share = _share_of_card(case, programs.values())
     # Setting up takes as long as timing, so a small case does it while the others compile.

@@ -113,6 +113,10 @@ class Program:
         )
 
 
+# Each is lowered only when it is asked for, so that the ones before it can compile meanwhile.
+Lowered = Iterator[tuple[str, Program]]
+
+
 def _seconds(contestant: Contestant, repeats: int) -> float:
     started = time.perf_counter()
     contestant.advance(repeats)

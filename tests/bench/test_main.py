@@ -36,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def measured(case):
     """In this process, which has the test's settings. Contestants that disagree raise."""
     steps = measuring.round_steps(case, 5)
-    programs = case.lower(steps)
+    programs = dict(case.lower(steps))
     for program in programs.values():
         program.compile()
     return measuring.set_up(case, programs, steps, timing.Rounds(2, 0.001))()
@@ -179,9 +179,7 @@ def test_each_perceptron_learns_as_with_optax(name, monkeypatch):
     monkeypatch.setattr(perceptrons, "DEEP", (8, 16, 8))
     monkeypatch.setattr(workloads, "_RATE", 0.01)
     case = cases.CASES[f"train-{name}"]
-    programs = case.lower(2)
-    for program in programs.values():
-        program.compile()
+    programs = measuring.compile_case(case, 2, 1)
     falls = {}
     for who, contestant in case.enter(programs, 2).items():
         for _ in range(2):
@@ -248,7 +246,7 @@ def test_the_llama_learns_as_with_optax_and_its_memory_is_written(tmp_path):
     sizes = {"layers": 1, "vocabulary": 50, "width": 256, "tokens": 8}
     case = cases.LoopCase(llama.Llama(**sizes).training, workloads.plain_adamw)
     arrays = jax.live_arrays()
-    programs = case.lower(1)
+    programs = dict(case.lower(1))
     waiting = [x for x in jax.live_arrays() if x.ndim > 1 and not any(x is y for y in arrays)]
     assert programs and not waiting
     assert "jaxfused" in measured(case)["contestants"]

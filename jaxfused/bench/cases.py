@@ -231,7 +231,7 @@ class TrainCase:
         from jaxfused.bench import models
 
         model, *self._batch = getattr(models, self.model)()
-        variables = jax.jit(model.init)(trees.key(0), self._batch[0][:1])
+        variables = models.draw(model, self._batch[0])
         self._sizes = {x.size for x in jax.tree.leaves(variables["params"])}
         self._starts = {}
         for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():

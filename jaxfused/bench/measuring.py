@@ -20,7 +20,6 @@ from jaxfused.bench.timing import Contestant, Program, Rounds
 
 Heat = dict[str, Contestant]
 Measure = Callable[[], dict[str, Any]]
-_LARGEST_SHARE = 0.2  # Of the card, for a case that waits. A larger one would shut out several.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +36,7 @@ def _squares(x: jax.Array, reference: jax.Array) -> jax.Array:
 
 
 def _distance(leaves: Sequence[jax.Array], reference: Sequence[jax.Array]) -> float:
+    leaves = jax.device_put(leaves, jax.devices()[0])  # As torch's are, to share compiled code.
     apart, size = sum(map(_squares, leaves, reference), jnp.zeros(2))
     return float(jnp.sqrt(apart / size))
 
@@ -146,8 +146,10 @@ def prepare_case(name: str, settings: Settings, cache: str, claim: workers.Claim
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     start = functools.partial(set_up, case, programs, steps, settings.rounds)
     share = _share_of_card(case, programs.values())
-    # Setting up takes as long as timing, so a small case does it while the others compile.
-    return start() if share <= _LARGEST_SHARE and claim(share) else lambda: start()()
+    if share > 1:
+        return lambda: start()()
+    claim(share)  # Setting up takes as long as timing, so it is done while the others compile.
+    return start()
 
 
 def prepare_card(settings: Settings, _: workers.Claim) -> Measure:

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.training.train_state import TrainState
 
@@ -71,9 +72,22 @@ def train_step(state: State, inputs: jax.Array, labels: jax.Array) -> State:
     return state.apply_gradients(grads=grads, statistics=statistics, early_loss=early_loss)
 
 
+def draw(model: nn.Module, inputs: jax.Array) -> Any:
+    """Variables as Flax scales them, on the host. XLA needs 20 s to compile ResNet's own `init`."""
+    rng = np.random.default_rng(0)
+
+    def initial(path: Any, x: jax.ShapeDtypeStruct) -> np.ndarray:
+        if x.ndim == 1:
+            return np.full(x.shape, path[-1].key in ("scale", "var"), x.dtype)
+        fan_in = x.shape[-1] if path[-1].key == "embedding" else x.size // x.shape[-1]
+        return rng.standard_normal(x.shape, x.dtype) / fan_in**0.5
+
+    return jax.tree.map_with_path(initial, jax.eval_shape(model.init, jax.random.key(0), inputs))
+
+
 def start(model: nn.Module, variables: Any, tx: optax.GradientTransformation) -> State:
     """A train state with buffers of its own."""
-    statistics = jax.tree.map(jnp.copy, dict(variables))
+    statistics = jax.tree.map(jnp.array, dict(variables))
     params = statistics.pop("params")
     state = State.create(
         apply_fn=model.apply, params=params, tx=tx, statistics=statistics, early_loss=jnp.zeros(())

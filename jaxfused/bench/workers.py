@@ -18,8 +18,8 @@ CONTEXT = multiprocessing.get_context("forkserver")
 _DRAIN_S = 0.15  # For the kernels that a process has launched before it is paused.
 _BEGUN, _PREPARED = "begun", "prepared"
 
-# Asks to keep this share of the card's memory until the task's turn, and says whether it may.
-Claim = Callable[[float], bool]
+# Waits until this share of the card's memory, at most 1, is the task's to keep until its turn.
+Claim = Callable[[float], None]
 # `finish = task(claim)` prepares, and `finish()` gives the result. Tasks and results are pickled.
 Task = Callable[[Claim], Callable[[], Any]]
 
@@ -37,9 +37,9 @@ def _watchdog(pid: int | None) -> subprocess.Popen[bytes]:
 
 
 def _serve(task: Task, parent: Connection) -> None:
-    def claim(share: float) -> bool:
+    def claim(share: float) -> None:
         parent.send(share)
-        return parent.recv()
+        parent.recv()
 
     os.setpgrp()  # The group is paused with its assemblers, and leaves Ctrl-C to the parent.
     try:
@@ -56,7 +56,8 @@ def _serve(task: Task, parent: Connection) -> None:
 class _Worker:
     def __init__(self, name: str, task: Task) -> None:
         self.name, self.is_ready = name, False
-        self.share: float | None = None  # Of the card's memory, if its claim was granted.
+        self.claimed: float | None = None  # Of the card's memory, while it waits for that.
+        self.share: float | None = None  # The same, once it is granted.
         self._has_begun = False
         self._failure: Failure | None = None
         self.pipe, other_end = CONTEXT.Pipe()
@@ -77,11 +78,11 @@ class _Worker:
             self._process.join()
             return Failure(f"its process ended with status {self._process.exitcode}")
 
-    def _tell(self, message: Any) -> None:
+    def _resume(self) -> None:
         with contextlib.suppress(ConnectionError):  # If it has died, the next answer says so.
-            self.pipe.send(message)
+            self.pipe.send(None)
 
-    def listen(self, free_share: float) -> None:
+    def listen(self) -> None:
         """Takes the next message of a task that prepares."""
         message = self._answer()
         if isinstance(message, Failure):
@@ -91,11 +92,15 @@ class _Worker:
         elif message == _PREPARED:
             self.is_ready = True
         else:
-            self.share = message if message <= free_share else None
-            self._tell(self.share is not None)
+            self.claimed = message
+
+    def grant(self, free_share: float) -> None:
+        if self.claimed is not None and self.claimed <= free_share:
+            self.claimed, self.share = None, self.claimed
+            self._resume()
 
     def finish(self) -> Any:
-        self._tell(None)
+        self._resume()
         return self._failure or self._answer()
 
     def signal(self, number: int) -> None:
@@ -115,10 +120,13 @@ def _wait_for_turns(workers: list[_Worker]) -> None:
     """Until some are ready, and all the others can wait."""
     while True:
         busy = {x.pipe: x for x in workers if not x.is_ready}
-        if len(busy) < len(workers) and all(x.can_wait for x in busy.values()):
+        if len(busy) == len(workers):  # Later claims wait, or they would put the turns off.
+            for worker in workers:
+                worker.grant(1 - sum(x.share or 0 for x in workers))
+        elif all(x.can_wait for x in busy.values()):
             return
         pipe: Any = multiprocessing.connection.wait(busy)[0]
-        busy[pipe].listen(1 - sum(x.share or 0 for x in workers))
+        busy[pipe].listen()
 
 
 @contextlib.contextmanager

@@ -16,9 +16,10 @@ from jaxfused.bench import meshes
 from jaxfused.bench.torch_peer import Peer
 
 LIBRARIES: dict[str, Any] = {"optax": optax, "jaxfused": jaxfused}
-# The contestants that are optax: as it comes, under `optax.flatten`, and both with `_CONCURRENT`.
-OPTAX_SETUPS = "optax", "flatten", "concurrent", "flatten-concurrent"
-# Kernels that do not depend on each other may then overlap in XLA's CUDA graphs.
+# The contestants that are optax: as it comes, under `optax.flatten`, and that with `_CONCURRENT`.
+OPTAX_SETUPS = "optax", "flatten", "flatten-concurrent"
+# Kernels that do not depend on each other may then overlap in XLA's CUDA graphs. Without
+# `flatten` that is never optax's fastest set-up on an H200, and it can triple the time.
 _CONCURRENT = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 _RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-4, 0.1, 1.0
 _SGD_RATE = 1e-2  # Large enough for a wrong update to show in the parameters.
@@ -74,10 +75,7 @@ def _with_flatten() -> dict[str, Step]:
 
 def _with_all_setups() -> dict[str, Step]:
     steps = _with_flatten()
-    return steps | {
-        "concurrent": steps["optax"]._replace(compiler_options=_CONCURRENT),
-        "flatten-concurrent": steps["flatten"]._replace(compiler_options=_CONCURRENT),
-    }
+    return steps | {"flatten-concurrent": steps["flatten"]._replace(compiler_options=_CONCURRENT)}
 
 
 def plain_adamw(library: ModuleType) -> optax.GradientTransformation:

@@ -51,7 +51,8 @@ def test_each_set_up_of_optax_has_a_column_and_can_win():
 
 
 def test_the_short_tables_keep_optaxs_best_or_only_the_floor():
-    cases = {"small": case(optax=8, flatten=3, concurrent=5, jaxfused=2) | {"floor_ms": 1}}
+    concurrent = {"flatten-concurrent": 5}
+    cases = {"small": case(optax=8, flatten=3, jaxfused=2, **concurrent) | {"floor_ms": 1}}
     page = FIGURES["filled"]("<!-- headline small -->\n<!-- floor small -->\n", {"h200": cases})
     assert page.replace(" (10%)", "").splitlines()[3::4] == [
         "| `small` | 8.000 | 3.000 | 2.000 | 50.0% | 1.50x |",

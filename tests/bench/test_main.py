@@ -3,6 +3,8 @@ import json
 import math
 import subprocess
 import sys
+import threading
+import time
 import types
 
 import jax
@@ -66,6 +68,39 @@ def test_the_models_have_the_trees_shapes(name):
     assert sorted(x.shape for x in jax.tree.leaves(params)) == sorted(getattr(trees, name)())
 
 
+def test_drawn_variables_have_the_means_and_spreads_of_flaxs_own():
+    pairs = [
+        (models.GPT2(500, 64, 1), jnp.zeros((1, 4), int)),
+        (models.ResNet50(((32, 1),)), jnp.zeros((1, 8, 8, 3))),
+    ]
+    for model, inputs in pairs:
+        drawn, own = models.draw(model, inputs), jax.jit(model.init)(trees.key(0), inputs)
+        assert jax.tree.structure(drawn) == jax.tree.structure(own)
+        for x, y in zip(*map(jax.tree.leaves, (drawn, jax.device_get(own))), strict=True):
+            assert x.dtype == y.dtype
+            assert x.mean() == pytest.approx(y.mean(), abs=0.2 * float(y.std()))
+            assert x.std() == pytest.approx(y.std(), rel=0.1)
+
+
+def test_the_others_of_a_whole_step_compile_after_the_first_and_an_error_is_raised():
+    events, lowered = [], threading.Event()
+
+    def first():
+        assert lowered.wait(60)
+        time.sleep(0.1)
+        events.append("first")
+
+    def lower(steps):
+        yield "optax", types.SimpleNamespace(compile=first)
+        yield "jaxfused", types.SimpleNamespace(compile=lambda: events.append("second"))
+        yield "broken", types.SimpleNamespace(compile=lambda: 1 / 0)
+        lowered.set()
+
+    with pytest.raises(ZeroDivisionError):
+        measuring.compile_case(types.SimpleNamespace(has_model=True, lower=lower), 1, 3)
+    assert events == ["first", "second"]
+
+
 def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):
     path, names = tmp_path / "out.json", ["mlp", "train-mlp-sgd"]
     command = [sys.executable, "-m", "jaxfused.bench", *names, "--steps=5", f"--json={path}"]
@@ -87,7 +122,7 @@ def test_ratios_are_to_plain_optax_and_its_best_and_outlast_a_failed_case(
     monkeypatch, tmp_path, capsys
 ):
     unknown = {"min_ms": 1, "max_ms": 1, "compile_s": None, "temporary_bytes": None}
-    medians = {"optax": 12, "jaxfused": 2, "flatten": 6, "concurrent": 8, "torch": 4}
+    medians = {"optax": 12, "jaxfused": 2, "flatten": 6, "flatten-concurrent": 8, "torch": 4}
     lora = {"contestants": {who: unknown | {"median_ms": x} for who, x in medians.items()}}
 
     def take_turns(tasks, jobs, record):
@@ -120,7 +155,7 @@ def test_plain_optax_is_timed_before_anything_with_streams_of_its_own_exists(mon
     monkeypatch.setattr(torch_peer, "version", lambda: "2")
     monkeypatch.setattr(torch_peer, "enter", enter_torch)
     measured(dataclasses.replace(cases.CASES["lora"], shapes=lambda: [(8, 4), (4,)]))
-    first, second = ["optax", "jaxfused", "flatten"], ["concurrent", "flatten-concurrent"]
+    first, second = ["optax", "jaxfused", "flatten"], ["flatten-concurrent"]
     assert events == [first, second, "torch starts", ["torch"]]
 
 
@@ -218,11 +253,9 @@ def test_the_wait_for_a_rounds_first_call_counts_only_if_calls_are_long(
 
 
 @pytest.mark.parametrize(("kind", "most_bytes"), [(cases.TreeCase, 1e6), (cases.EagerCase, 2e6)])
-@pytest.mark.parametrize(
-    ("card_bytes", "left", "is_early"), [(1e7, 1, True), (1e7, 0.01, False), (1e6, 1, False)]
-)
-def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
-    kind, most_bytes, card_bytes, left, is_early, monkeypatch
+@pytest.mark.parametrize(("card_bytes", "is_early"), [(2e6, True), (6e5, False)])
+def test_a_case_is_set_up_before_its_turn_only_if_it_surely_fits(
+    kind, most_bytes, card_bytes, is_early, monkeypatch
 ):
     made, claims = [], []
     card = types.SimpleNamespace(memory_stats=lambda: {"bytes_limit": card_bytes})
@@ -233,10 +266,8 @@ def test_a_case_is_set_up_before_its_turn_only_if_it_is_small_and_has_room(
     monkeypatch.setattr(measuring, "set_up", lambda *_: made.append("set up") or (lambda: "result"))
     monkeypatch.setitem(cases.CASES, "small", kind(lambda: [(100, 100)]))
     settings = measuring.Settings(2, timing.Rounds(1, 0.1), 1)
-    finish = measuring.prepare_case(
-        "small", settings, "cache", lambda x: claims.append(x) or x <= left
-    )
-    assert (bool(made), any(x <= left for x in claims)) == (is_early, is_early)
+    finish = measuring.prepare_case("small", settings, "cache", claims.append)
+    assert (bool(made), bool(claims)) == (is_early, is_early)
     assert (finish(), made) == ("result", ["set up"])
     if is_early:  # Twice two contestants' parameters, moments and gradients.
         assert 2 * 2 * 4 * 40_000 <= claims[0] * card_bytes < most_bytes

@@ -68,18 +68,33 @@ def count_ticks(folder, claim):
 
 
 def keep(share, folder, claim):
-    """Each is prepared only once all four have claimed, and one that keeps memory is the last."""
-    granted = claim(share)
-    (folder / str(os.getpid())).touch()
-    while len(list(folder.iterdir())) < 4:
+    """No turn begins until all four have started. It gives the shares that are kept in its turn."""
+    (folder / f"{os.getpid()}.started").touch()
+    while len(list(folder.glob("*.started"))) < 4:
         time.sleep(0.01)
-    time.sleep(granted * share)
-    return lambda: granted
+    if share is None:
+        time.sleep(0.5)
+    else:
+        claim(share)
+        (folder / f"{share}.kept").touch()
+        time.sleep(1)
+
+    def finish():
+        kept = sorted(float(x.stem) for x in folder.glob("*.kept"))
+        (folder / f"{share}.kept").unlink(missing_ok=True)
+        return kept
+
+    return finish
 
 
 def take_all(claim):
-    granted = claim(1.0)
-    return lambda: granted
+    claim(1.0)
+    return lambda: "taken"
+
+
+def die_while_claiming(claim):
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    claim(1.5)
 
 
 def never_prepare(folder, claim):
@@ -119,7 +134,7 @@ def test_no_turn_begins_while_a_process_starts_and_cannot_be_paused(tmp_path):
 def test_memory_is_free_again_after_its_turn():
     results = {}
     workers.take_turns({"a": take_all, "b": take_all}, 1, results.__setitem__)
-    assert results == {"a": True, "b": True}
+    assert results == {"a": "taken", "b": "taken"}
 
 
 def test_a_turn_pauses_a_slow_task_with_its_children_and_does_not_wait_for_it(tmp_path):
@@ -129,12 +144,21 @@ def test_a_turn_pauses_a_slow_task_with_its_children_and_does_not_wait_for_it(tm
     assert list(results.items())[1:] == [("counts", 0), ("slow", "ticked")]
 
 
-def test_memory_is_given_once_and_whoever_keeps_some_goes_first(tmp_path):
-    shares, results = {"first": 0.0, "huge": 1.5, "a": 0.6, "b": 0.6}, {}
+def test_a_claim_waits_for_room_and_whoever_keeps_none_finds_the_card_empty(tmp_path):
+    shares, results = {"first": 0.1, "huge": None, "a": 0.6, "b": 0.7}, {}
     tasks = {name: functools.partial(keep, x, tmp_path) for name, x in shares.items()}
     workers.take_turns(tasks, 4, results.__setitem__)
-    assert list(results.values()) == [True, True, False, False]
-    assert (next(iter(results)), results["huge"]) == ("first", False)
+    assert [results[x] for x in ("huge", "a", "b")] == [[], [0.6], [0.7]]
+    assert next(iter(results)) == "first"
+
+
+def test_a_process_that_dies_as_it_waits_for_room_costs_no_other():
+    results = {}
+    workers.take_turns(
+        {"a": quick, "dies": die_while_claiming, "b": take_all}, 2, results.__setitem__
+    )
+    assert results["dies"] == workers.Failure(f"its process ended with status {-signal.SIGALRM}")
+    assert results["b"] == "taken"
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)

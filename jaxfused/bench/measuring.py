@@ -119,6 +119,8 @@ def compile_case(case: Case, steps: int, threads: int) -> dict[str, Program]:
         for name, program in case.lower(steps):
             programs[name] = program
             compiles.append(pool.submit(compile_after, compiles.copy(), program))
+            if threads == 1:  # Its compile time is then a result.
+                wait(compiles)
         if isinstance(case, TreeCase) and case.torch:
             torch_peer.load_optimizers()
     for done in compiles:

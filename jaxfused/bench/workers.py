@@ -87,12 +87,13 @@ class _Worker:
         message = self._answer()
         if isinstance(message, Failure):
             self.is_ready, self._failure = True, message
+            self._process.kill()  # Its other threads would run through the turns of others.
         elif message == _BEGUN:
             self._has_begun = True
         elif message == _PREPARED:
             self.is_ready = True
         else:
-            self.claimed = message
+            self.claimed, self.share = message, None
 
     def grant(self, free_share: float) -> None:
         if self.claimed is not None and self.claimed <= free_share:
@@ -151,7 +152,7 @@ def take_turns(tasks: Mapping[str, Task], jobs: int, record: Callable[[str, Any]
     """
     coming = itertools.starmap(_Worker, tasks.items())
     workers = [next(coming)]
-    workers[0].share = 0  # To keep its place.
+    workers[0].share = 0  # To keep its place, which it gives up if it claims.
     try:
         workers.extend(itertools.islice(coming, jobs - 1))
         while workers:

@@ -101,6 +101,17 @@ def test_the_others_of_a_whole_step_compile_after_the_first_and_an_error_is_rais
     assert events == ["first", "second"]
 
 
+def test_with_one_job_nothing_is_lowered_while_a_compile_is_timed():
+    done = []
+
+    def lower(steps):
+        yield "optax", types.SimpleNamespace(compile=lambda: done.append(time.sleep(0.1)))
+        assert done
+
+    case = types.SimpleNamespace(has_model=False, lower=lower)
+    assert list(measuring.compile_case(case, 1, 1)) == ["optax"]
+
+
 def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):
     path, names = tmp_path / "out.json", ["mlp", "train-mlp-sgd"]
     command = [sys.executable, "-m", "jaxfused.bench", *names, "--steps=5", f"--json={path}"]

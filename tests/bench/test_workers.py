@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -17,11 +18,6 @@ def wait_for(path):
 
 
 def quick(claim):
-    return os.getpid
-
-
-def late(claim):
-    time.sleep(1)
     return os.getpid
 
 
@@ -92,6 +88,23 @@ def take_all(claim):
     return lambda: "taken"
 
 
+def after(seconds, task, claim):
+    time.sleep(seconds)
+    return task(claim)
+
+
+def tick_and_fail(folder, claim):
+    def keep_ticking():
+        while True:
+            with (folder / "ticks").open("a") as ticks:
+                ticks.write(".")
+            time.sleep(0.01)
+
+    threading.Thread(target=keep_ticking).start()
+    wait_for(folder / "ticks")
+    refuse(claim)
+
+
 def die_while_claiming(claim):
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     claim(1.5)
@@ -109,6 +122,7 @@ def never_finish(folder, claim):
 
 
 def test_a_process_ends_with_its_turn_and_a_failure_costs_no_other():
+    late = functools.partial(after, 1, quick)
     tasks, results = {"a": late, "raises": refuse, "dies": die_in_turn, "b": quick}, {}
 
     def record(name, result):
@@ -145,11 +159,27 @@ def test_a_turn_pauses_a_slow_task_with_its_children_and_does_not_wait_for_it(tm
 
 
 def test_a_claim_waits_for_room_and_whoever_keeps_none_finds_the_card_empty(tmp_path):
-    shares, results = {"first": 0.1, "huge": None, "a": 0.6, "b": 0.7}, {}
+    shares, results = {"first": 0.5, "huge": None, "a": 0.6, "b": 0.7}, {}
     tasks = {name: functools.partial(keep, x, tmp_path) for name, x in shares.items()}
     workers.take_turns(tasks, 4, results.__setitem__)
-    assert [results[x] for x in ("huge", "a", "b")] == [[], [0.6], [0.7]]
-    assert next(iter(results)) == "first"
+    assert results == {"first": [0.5], "huge": [], "a": [0.6], "b": [0.7]}
+
+
+def test_a_claim_does_not_put_off_a_turn_that_could_begin():
+    results = {}
+    workers.take_turns(
+        {"late": functools.partial(after, 1, take_all), "ready": quick}, 2, results.__setitem__
+    )
+    assert list(results) == ["ready", "late"]
+
+
+def test_the_threads_of_a_failed_task_do_not_run_through_a_turn(tmp_path):
+    fails, counts = (functools.partial(task, tmp_path) for task in (tick_and_fail, count_ticks))
+    results = {}
+    workers.take_turns(
+        {"counts": functools.partial(after, 1, counts), "fails": fails}, 2, results.__setitem__
+    )
+    assert results == {"counts": 0, "fails": workers.Failure("ValueError: no memory")}
 
 
 def test_a_process_that_dies_as_it_waits_for_room_costs_no_other():

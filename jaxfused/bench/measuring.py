@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import itertools
 import math
 import threading
@@ -106,7 +107,12 @@ def _share_of_card(case: Case, programs: Collection[Program]) -> float:
 
 
 def compile_case(case: Case, steps: int, threads: int) -> dict[str, Program]:
-    """Threads compile, which needs no Python, while this one lowers and imports."""
+    """Threads compile, which needs no Python, while this one lowers.
+
+    Nothing may set a variable of the environment meanwhile, or XLA can fail to start `ptxas`.
+    Importing Mosaic GPU or torch does, so one comes before and the other after.
+    """
+    importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
     def compile_after(earlier: list[Future[None]], program: Program) -> None:
         if case.has_model:  # The others then get the algorithms that XLA has chosen for the first.
@@ -121,8 +127,6 @@ def compile_case(case: Case, steps: int, threads: int) -> dict[str, Program]:
             compiles.append(pool.submit(compile_after, compiles.copy(), program))
             if threads == 1:  # Its compile time is then a result.
                 wait(compiles)
-        if isinstance(case, TreeCase) and case.torch:
-            torch_peer.load_optimizers()
     for done in compiles:
         done.result()
     for thread in threading.enumerate():
@@ -146,6 +150,8 @@ def prepare_case(name: str, settings: Settings, cache: str, claim: workers.Claim
         for program in programs.values():
             program.compile_s = None
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if isinstance(case, TreeCase) and case.torch:
+        torch_peer.load_optimizers()
     start = functools.partial(set_up, case, programs, steps, settings.rounds)
     share = _share_of_card(case, programs.values())
     if share > 1:

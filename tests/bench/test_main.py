@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -110,6 +111,25 @@ def test_with_one_job_nothing_is_lowered_while_a_compile_is_timed():
 
     case = types.SimpleNamespace(has_model=False, lower=lower)
     assert list(measuring.compile_case(case, 1, 1)) == ["optax"]
+
+
+def test_lowering_a_kernel_sets_no_variable_of_the_environment_while_others_compile():
+    code = """
+import os, types, jax
+from jaxfused.bench import cases, measuring
+
+def lower(steps):
+    before, step = dict(os.environ), cases.CASES["mlp"].workload.steps()["jaxfused"]
+    params = [jax.numpy.ones((64, 80))]
+    traced = jax.jit(step.run).trace(step.init(params), params)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert os.environ == before
+    return ()
+
+measuring.compile_case(types.SimpleNamespace(lower=lower), 1, 2)
+"""
+    fresh = {name: x for name, x in os.environ.items() if not name.startswith("MOSAIC_GPU")}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=fresh, check=True)
 
 
 def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):

@@ -1,6 +1,6 @@
 """torch's optimizers as contestants, replayed from a CUDA graph to spare it Python's cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,14 +35,28 @@ def load_optimizers() -> None:
     torch.optim.SGD([torch.zeros(1)])
 
 
-def enter(
-    peer: Peer, params: Sequence[jax.Array], grads: Sequence[jax.Array], steps: int
-) -> Contestant:
+def start(
+    peer: Peer, params: Sequence[jax.Array], grads: Sequence[jax.Array]
+) -> tuple[Callable[[], None], Any]:
+    """The step, which has run once, and its optimizer. It writes to the arrays that it is given.
+
+    JAX never gives memory back, so torch's parameters, gradients and moments all live in JAX's
+    pool. Beside it, those of Llama's tree do not fit on a card of 80 GB.
+    """
     import torch
 
-    tensors = [torch.from_dlpack(x).clone().requires_grad_() for x in jax.block_until_ready(params)]
-    for tensor, grad in zip(tensors, jax.block_until_ready(grads), strict=True):
-        tensor.grad = torch.from_dlpack(grad).clone()
+    def shared(x: jax.Array) -> Any:
+        return torch.from_dlpack(x.block_until_ready())
+
+    class ZerosFromJax(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, fn: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if fn is torch.zeros_like:
+                return shared(jnp.zeros(args[0].shape, str(args[0].dtype).removeprefix("torch.")))
+            return fn(*args, **kwargs or {})
+
+    tensors = [shared(x).requires_grad_() for x in params]
+    for tensor, grad in zip(tensors, grads, strict=True):
+        tensor.grad = shared(grad)
     optimizer = getattr(torch.optim, peer.name)(tensors, **peer.options)
 
     def step() -> None:
@@ -50,7 +64,17 @@ def enter(
             torch.nn.utils.clip_grad_norm_(tensors, peer.max_norm, foreach=True)
         optimizer.step()
 
-    step()  # The first step allocates the state, which a graph must not do.
+    with ZerosFromJax():
+        step()  # The first step allocates the state, which a graph must not do.
+    return step, optimizer
+
+
+def enter(
+    peer: Peer, params: Sequence[jax.Array], grads: Sequence[jax.Array], steps: int
+) -> Contestant:
+    import torch
+
+    step, optimizer = start(peer, params, grads)
     graph, done = torch.cuda.CUDAGraph(), 1
     with torch.cuda.graph(graph):
         step()
@@ -62,4 +86,8 @@ def enter(
         done = 0
         torch.cuda.synchronize()
 
-    return Contestant(advance, lambda: [jnp.from_dlpack(t.detach()) for t in tensors])
+    def outcome() -> list[jax.Array]:
+        """It keeps the optimizer alive, since the graph has only the addresses of its state."""
+        return [jnp.from_dlpack(x.detach()) for x in optimizer.param_groups[0]["params"]]
+
+    return Contestant(advance, outcome)

@@ -190,6 +190,22 @@ def test_plain_optax_is_timed_before_anything_with_streams_of_its_own_exists(mon
     assert events == [first, second, "torch starts", ["torch"]]
 
 
+def test_torch_steps_as_optax_does_with_all_its_arrays_in_jaxs_memory(monkeypatch):
+    torch = pytest.importorskip("torch")
+    case, lent, from_dlpack = cases.TreeCase(trees.mlp), [], torch.from_dlpack
+    monkeypatch.setattr(torch, "from_dlpack", lambda x: lent.append(x) or from_dlpack(x))
+    peer = case.workload.torch._replace(options=case.workload.torch.options | {"capturable": False})
+    _, optimizer = torch_peer.start(peer, case.draw(0), case.draw(1))
+    init, run, *_ = case.workload.steps()["optax"]
+    expected, _ = run(init(case.draw(0)), case.draw(1))
+    addresses = set()
+    for (x, state), wanted in zip(optimizer.state.items(), expected, strict=True):
+        assert jnp.allclose(x.detach().numpy(), wanted, rtol=0, atol=1e-8)
+        addresses |= {y.data_ptr() for y in (x, x.grad, state["exp_avg"], state["exp_avg_sq"])}
+    assert addresses == {x.unsafe_buffer_pointer() for x in lent}
+    assert len(addresses) == 4 * len(expected)
+
+
 def test_rounds_are_longer_with_many_leaves_and_at_the_power_limit(monkeypatch):
     seconds = []
     monkeypatch.setattr(timing, "race", lambda *args: seconds.append(args[-1].seconds) or {})

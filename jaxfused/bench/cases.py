@@ -176,7 +176,8 @@ class LoopCase:
 
     def lower(self, steps: int) -> Lowered:
         for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():
-            step, *args = jax.eval_shape(functools.partial(self._start, tx))
+            start = jax.disable_jit()(self._start)  # A nested `jit` may have no compiler options.
+            step, *args = jax.eval_shape(functools.partial(start, tx))
             step = _keeping_loss(wrap(step.func))
             yield name, Program(step, args, steps, loop=self.loop, donate=True)
 

@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxfused
-from jaxfused.bench import timing, torch_peer, workers
+from jaxfused.bench import timing, torch_peer, trees, workers
 from jaxfused.bench.cases import CASES, Case, EagerCase, TreeCase
 from jaxfused.bench.timing import Contestant, Program, Rounds
 
@@ -30,7 +31,7 @@ class Settings:
     jobs: int
 
 
-@jax.jit
+@functools.partial(jax.jit, compiler_options=trees.IN_ORDER)
 def _squares(x: jax.Array, reference: jax.Array) -> jax.Array:
     x, reference = x.astype(jnp.float32).reshape(reference.shape), reference.astype(jnp.float32)
     return jnp.stack([jnp.sum((x - reference) ** 2), jnp.sum(reference**2)])
@@ -75,7 +76,13 @@ def _checked(case: Case, heats: Iterator[Heat]) -> Iterator[tuple[Heat, dict[str
         if not all(distances[who] <= case.tolerance for who in checked):
             # If all are as far, it is the reference that is wrong.
             found = ", ".join(f"{who} is {x:.2g}" for who, x in distances.items())
-            raise ValueError(f"{found} from optax; {case.tolerance} is allowed.")
+            worst = max(sorted(checked), key=lambda who: np.nan_to_num(distances[who], nan=np.inf))
+            pairs = enumerate(zip(heat[worst].outcome(), reference, strict=True))
+            places = [i for i, (x, y) in pairs if not _distance([x], [y]) <= case.tolerance]
+            raise ValueError(
+                f"{found} from optax; {case.tolerance} is allowed. "
+                f"The leaves of {worst} that differ are {places}."
+            )
         yield heat, distances
 
 

@@ -11,13 +11,17 @@ from jaxfused._types import PyTree
 Shapes = list[tuple[int, ...]]
 
 RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
+# On Hopper, XLA starts a kernel before the one ahead of it has ended, and has it wait for its
+# inputs. But `ptxas` can move a load in front of that wait. It does so in the draw of GPT-2's
+# matrices, so two draws with one seed could differ.
+IN_ORDER = {"xla_gpu_enable_pdl": False}
 
 
 def key(seed: int) -> jax.Array:
     return jax.random.key(seed, impl="rbg")  # It compiles much faster than the default.
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=IN_ORDER)
 def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return (0.002 * jax.random.normal(key(seed), shape)).astype(dtype)
 

@@ -31,6 +31,7 @@ from jaxfused.bench import (
     workers,
     workloads,
 )
+from tests.support import compile_only
 from tests.support.pages import ROOT
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -409,6 +410,30 @@ def test_a_contestant_that_disagrees_with_optax_is_not_timed(name, monkeypatch):
     monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", Wrong)
     with pytest.raises(ValueError, match=r"optax is 0, jaxfused is 0\.\d+, .* from optax"):
         measured(cases.CASES[name])
+
+
+@pytest.mark.parametrize("error", [1.0, math.nan])
+def test_a_disagreement_names_the_leaves(error):
+    def contestant(*values):
+        return timing.Contestant(lambda _: None, lambda: [jnp.full(3, x) for x in values])
+
+    heat = {"optax": contestant(1.0, 2.0, 3.0), "jaxfused": contestant(1.0, 2.0 + error, 3.0)}
+    with pytest.raises(ValueError, match=r"leaves of jaxfused that differ are \[1\]"):
+        next(measuring._checked(cases.CASES["mlp"], iter([heat])))
+
+
+def dump_draw(devices, folder):
+    seed = compile_only.placed(jax.ShapeDtypeStruct((), "int32"), devices)
+    lowered = trees._normal.lower(seed, (768, 2304), "float32")
+    lowered.compile({"xla_dump_to": str(folder), "xla_dump_emitter_re": "ptx|llvm"})
+    return lowered
+
+
+def test_no_kernel_of_a_draw_starts_before_the_one_ahead_has_ended(tmp_path):
+    compile_only.compile_for("sm_90", dump_draw, tmp_path)
+    code = "".join(x.read_text() for x in tmp_path.glob("*.ptx"))
+    assert "ld.global.nc" in code
+    assert "griddepcontrol" not in code
 
 
 @pytest.mark.parametrize("argv", [["gpt3"], ["--steps", "0"], ["--json", "no/such/folder/x"]])

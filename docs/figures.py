@@ -87,11 +87,6 @@ def headline(cases: Cases, names: Sequence[str]) -> Rows:
         yield {"Case": row["Case"], "optax": row["optax"], **best, **{x: row[x] for x in rest}}
 
 
-def floor(cases: Cases, names: Sequence[str]) -> Rows:
-    for row in speed(cases, names):
-        yield {key: row[key] for key in ("Case", "jaxfused", "Floor", "Share of the floor")}
-
-
 def lost(cases: Cases, _: Sequence[str]) -> Rows:
     """The cases in which a peer's median is over 1% below ours."""
 
@@ -218,7 +213,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
-    tables = speed, headline, floor, lost, contestants, temporary, unrolled, compiling, sharing
+    tables = speed, headline, lost, contestants, temporary, unrolled, compiling, sharing
     of_fuse_fn = one_line_speed, backward_memory, backward_speed, largest
     kinds = {kind.__name__: kind for kind in (*tables, *of_fuse_fn)}
 

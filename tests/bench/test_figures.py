@@ -50,13 +50,12 @@ def test_each_set_up_of_optax_has_a_column_and_can_win():
     ]
 
 
-def test_the_short_tables_keep_optaxs_best_or_only_the_floor():
+def test_the_short_table_keeps_optaxs_best():
     concurrent = {"flatten-concurrent": 5}
     cases = {"small": case(optax=8, flatten=3, jaxfused=2, **concurrent) | {"floor_ms": 1}}
-    page = FIGURES["filled"]("<!-- headline small -->\n<!-- floor small -->\n", {"h200": cases})
+    page = FIGURES["filled"]("<!-- headline small -->\n", {"h200": cases})
     assert page.replace(" (10%)", "").splitlines()[3::4] == [
         "| `small` | 8.000 | 3.000 | 2.000 | 50.0% | 1.50x |",
-        "| `small` | 2.000 | 1.000 | 50.0% |",
     ]
 
 

@@ -175,8 +175,8 @@ class LoopCase:
         return jax.tree_util.Partial(step), (state, jnp.int32(0), loss, loss + 0), inputs
 
     def lower(self, steps: int) -> Lowered:
+        start = jax.disable_jit()(self._start)  # JAX refuses to nest a `jit` with compiler options.
         for name, (tx, wrap) in _ways_in(self.contestants, self.optimizer).items():
-            start = jax.disable_jit()(self._start)  # A nested `jit` may have no compiler options.
             step, *args = jax.eval_shape(functools.partial(start, tx))
             step = _keeping_loss(wrap(step.func))
             yield name, Program(step, args, steps, loop=self.loop, donate=True)

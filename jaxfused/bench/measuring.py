@@ -122,8 +122,7 @@ def compile_case(case: Case, steps: int, threads: int) -> dict[str, Program]:
     importlib.import_module("jax.experimental.pallas.mosaic_gpu")
 
     def compile_after(earlier: list[Future[None]], program: Program) -> None:
-        if case.has_model:  # The others then get the algorithms that XLA has chosen for the first.
-            wait(earlier[:1])
+        wait(earlier)
         program.compile()
 
     programs: dict[str, Program] = {}
@@ -131,7 +130,9 @@ def compile_case(case: Case, steps: int, threads: int) -> dict[str, Program]:
     with ThreadPoolExecutor(threads) as pool:
         for name, program in case.lower(steps):
             programs[name] = program
-            compiles.append(pool.submit(compile_after, compiles.copy(), program))
+            # The others then get the algorithms that XLA has chosen for the first.
+            first = compiles[:1] if case.has_model else []
+            compiles.append(pool.submit(compile_after, first, program))
             if threads == 1:  # Its compile time is then a result.
                 wait(compiles)
     for done in compiles:

@@ -40,9 +40,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def measured(case):
     """In this process, which has the test's settings. Contestants that disagree raise."""
     steps = measuring.round_steps(case, 5)
-    programs = dict(case.lower(steps))
-    for program in programs.values():
-        program.compile()
+    programs = measuring.compile_case(case, steps, 1)
     return measuring.set_up(case, programs, steps, timing.Rounds(2, 0.001))()
 
 

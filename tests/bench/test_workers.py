@@ -159,10 +159,12 @@ def test_a_turn_pauses_a_slow_task_with_its_children_and_does_not_wait_for_it(tm
 
 
 def test_a_claim_waits_for_room_and_whoever_keeps_none_finds_the_card_empty(tmp_path):
-    shares, results = {"first": 0.5, "huge": None, "a": 0.6, "b": 0.7}, {}
+    shares, results = {"first": None, "huge": None, "a": 0.6, "b": 0.7}, {}
     tasks = {name: functools.partial(keep, x, tmp_path) for name, x in shares.items()}
     workers.take_turns(tasks, 4, results.__setitem__)
-    assert results == {"first": [0.5], "huge": [], "a": [0.6], "b": [0.7]}
+    assert next(iter(results)) == "first"
+    assert results.pop("first") in ([0.6], [0.7])
+    assert results == {"huge": [], "a": [0.6], "b": [0.7]}
 
 
 def test_a_claim_does_not_put_off_a_turn_that_could_begin():

@@ -53,8 +53,11 @@ class TreeCase:
 
     @property
     def tolerance(self) -> float:
-        """For the distance from optax, over its size. In bfloat16 optax rounds every operation."""
-        return 1e-3 if self.dtype == "float32" else 0.2
+        """For the distance from optax, over its size. In bfloat16 optax rounds every operation.
+
+        In float32 torch is up to 1e-5 away, and five steps without weight decay are 5e-5.
+        """
+        return 3e-5 if self.dtype == "float32" else 0.2
 
     @property
     def torch(self) -> torch_peer.Peer | None:
@@ -96,7 +99,7 @@ class TreeCase:
 class MuonCase(TreeCase):
     slowness = 20
     stamina = 5  # Matrix products meet the card's power limit.
-    tolerance = 0.1  # Two of the contestants iterate in bfloat16.
+    tolerance = 0.05  # Two of the contestants iterate in bfloat16.
 
 
 class SoapCase(TreeCase):
@@ -104,7 +107,7 @@ class SoapCase(TreeCase):
 
     slowness = 10
     tolerance = 0.05
-    unchecked = ("SOAP_JAX",)  # It forgets its second moment on all steps but those of a refresh.
+    unchecked = tuple(soaps.SOAP_JAX)  # It keeps its second moment only on the steps of a refresh.
 
     def outcome(self, params: PyTree, grads: list[jax.Array]) -> list[jax.Array]:
         return [jnp.vdot(x, grad) for x, grad in zip(params, grads, strict=True) if x.ndim == 2]

@@ -79,10 +79,8 @@ def _checked(case: Case, heats: Iterator[Heat]) -> Iterator[tuple[Heat, dict[str
             worst = max(sorted(checked), key=lambda who: np.nan_to_num(distances[who], nan=np.inf))
             pairs = enumerate(zip(heat[worst].outcome(), reference, strict=True))
             places = [i for i, (x, y) in pairs if not _distance([x], [y]) <= case.tolerance]
-            raise ValueError(
-                f"{found} from optax; {case.tolerance} is allowed. "
-                f"The leaves of {worst} that differ are {places}."
-            )
+            where = f" The leaves of {worst} that differ are {places}." if reference[1:] else ""
+            raise ValueError(f"{found} from optax; {case.tolerance} is allowed.{where}")
         yield heat, distances
 
 

@@ -14,6 +14,8 @@ from jaxfused.bench import workloads
 from jaxfused.bench.workloads import Step
 
 PERIOD = 10
+# The contestants from that package: at its default, and at its fastest.
+SOAP_JAX = {"SOAP_JAX": lax.Precision.HIGHEST, "SOAP_JAX-tf32": lax.Precision.DEFAULT}
 _RATE, _DECAY, _EPS = 3e-3, 0.95, 1e-8
 
 
@@ -99,7 +101,8 @@ def _steps() -> dict[str, Step]:
         "bfloat16": jaxfused.soap(_RATE, precision="bfloat16"),
     }
     if importlib.util.find_spec("soap_jax"):
-        optimizers["SOAP_JAX"] = importlib.import_module("soap_jax").soap(_RATE)
+        soap = importlib.import_module("soap_jax").soap
+        optimizers |= {name: soap(_RATE, precision=x) for name, x in SOAP_JAX.items()}
     return {name: _with_noise(tx) for name, tx in optimizers.items()}
 
 

@@ -40,7 +40,7 @@ def start(
 ) -> tuple[Callable[[], None], Any]:
     """The step, which has run once, and its optimizer. It writes to the arrays that it is given.
 
-    JAX never gives memory back, so torch's parameters, gradients and moments all live in JAX's
+    JAX never gives memory back, so torch's parameters, gradients and Adam's moments live in JAX's
     pool. Beside it, those of Llama's tree do not fit on a card of 80 GB.
     """
     import torch

@@ -13,7 +13,7 @@ Shapes = list[tuple[int, ...]]
 RESNET50_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # width, blocks
 # On Hopper, XLA starts a kernel before the one ahead of it has ended, and has it wait for its
 # inputs. But `ptxas` can move a load in front of that wait. It does so in the draw of GPT-2's
-# matrices, so two draws with one seed could differ.
+# matrices: on a shared H200, one new process in thirty got other numbers in part of one.
 IN_ORDER = {"xla_gpu_enable_pdl": False}
 
 

@@ -74,8 +74,10 @@ def _with_flatten() -> dict[str, Step]:
 
 
 def _with_all_setups() -> dict[str, Step]:
+    """Ours is slow to lower and quick to compile, so it comes last, while the others compile."""
     steps = _with_flatten()
-    return steps | {"flatten-concurrent": steps["flatten"]._replace(compiler_options=_CONCURRENT)}
+    steps["flatten-concurrent"] = steps["flatten"]._replace(compiler_options=_CONCURRENT)
+    return {name: steps[name] for name in (*OPTAX_SETUPS, "jaxfused")}
 
 
 def plain_adamw(library: ModuleType) -> optax.GradientTransformation:

@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.machinery
 import json
 import math
 import os
@@ -131,6 +132,17 @@ measuring.compile_case(types.SimpleNamespace(lower=lower), 1, 2)
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=fresh, check=True)
 
 
+def test_torch_is_imported_only_once_all_is_compiled(monkeypatch):
+    events = []
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setattr(timing.Program, "compile", lambda _: events.append("compile"))
+    monkeypatch.setattr(torch_peer, "version", lambda: events.append("import"))
+    case = cases.TreeCase(lambda: [(4,)], workloads.MORE["sgd"])
+    monkeypatch.setitem(cases.CASES, "small", case)
+    measuring.prepare_case("small", measuring.Settings(1, timing.Rounds(1, 0.1), 2), "cache", None)
+    assert events == ["compile", "compile", "import"]
+
+
 def test_the_command_prints_each_case_and_writes_it_as_json(tmp_path):
     path, names = tmp_path / "out.json", ["mlp", "train-mlp-sgd"]
     command = [sys.executable, "-m", "jaxfused.bench", *names, "--steps=5", f"--json={path}"]
@@ -185,7 +197,7 @@ def test_plain_optax_is_timed_before_anything_with_streams_of_its_own_exists(mon
     monkeypatch.setattr(torch_peer, "version", lambda: "2")
     monkeypatch.setattr(torch_peer, "enter", enter_torch)
     measured(dataclasses.replace(cases.CASES["lora"], shapes=lambda: [(8, 4), (4,)]))
-    first, second = ["optax", "jaxfused", "flatten"], ["flatten-concurrent"]
+    first, second = ["optax", "flatten", "jaxfused"], ["flatten-concurrent"]
     assert events == [first, second, "torch starts", ["torch"]]
 
 
@@ -228,7 +240,10 @@ WORKLOADS = workloads.MORE | {"unitwise": workloads.UNITWISE}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(name, emulated):
+def test_each_workload_agrees_with_optax_and_has_the_floor_that_it_states(
+    name, emulated, monkeypatch
+):
+    monkeypatch.setattr(workloads, "_MAX_NORM", 0.01)  # This tree is then clipped, as GPT-2's is.
     case = cases.TreeCase(
         lambda: [(130, 140)] + [(50,)] * (name not in ("adafactor", "sm3")), WORKLOADS[name]
     )
@@ -275,6 +290,16 @@ def test_soap_descends_as_the_plain_one_does_over_whole_periods():
     case = dataclasses.replace(cases.CASES["soap-gpt2"], shapes=lambda: [(24, 24), (24,)])
     assert "jaxfused" in measured(case)["contestants"]
     assert [measuring.round_steps(case, asked) for asked in (5, 100, 101)] == [10, 10, 20]
+
+
+def test_soap_jax_runs_at_its_default_precision_and_in_tf32(monkeypatch):
+    peer = types.ModuleType("soap_jax")
+    peer.__spec__, precisions = importlib.machinery.ModuleSpec("soap_jax", None), set()
+    peer.soap = lambda rate, precision: precisions.add(precision.name) or optax.sgd(rate)
+    monkeypatch.setitem(sys.modules, "soap_jax", peer)
+    case = cases.CASES["soap-gpt2"]
+    assert case.workload.steps().keys() - case.unchecked == {"optax", "jaxfused", "bfloat16"}
+    assert precisions == {"HIGHEST", "DEFAULT"}
 
 
 def test_mixed_dtypes_and_calls_outside_jit_agree_with_optax():
@@ -406,8 +431,22 @@ def test_a_contestant_that_disagrees_with_optax_is_not_timed(name, monkeypatch):
             return optax.adamw(1.1 * rate, weight_decay=weight_decay)
 
     monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", Wrong)
-    with pytest.raises(ValueError, match=r"optax is 0, jaxfused is 0\.\d+, .* from optax"):
+    with pytest.raises(ValueError, match=r"optax is 0, .*jaxfused is 0\.\d+.* from optax"):
         measured(cases.CASES[name])
+
+
+@pytest.mark.parametrize(("max_norm", "weight_decay"), [(1e9, 0.1), (1.0, 0.0)])
+def test_a_contestant_that_skips_the_clip_or_the_decay_is_not_timed(
+    max_norm, weight_decay, monkeypatch
+):
+    """The check has only five steps, as on Llama's tree."""
+    lazy = types.SimpleNamespace(
+        clip_by_global_norm=lambda _: optax.clip_by_global_norm(max_norm),
+        adamw=lambda rate, **_: optax.adamw(rate, weight_decay=weight_decay),
+    )
+    monkeypatch.setitem(workloads.LIBRARIES, "jaxfused", lazy)
+    with pytest.raises(ValueError, match="from optax"):
+        measured(cases.TreeCase(lambda: [(1024, 1024)]))
 
 
 @pytest.mark.parametrize("error", [1.0, math.nan])

@@ -88,15 +88,18 @@ def headline(cases: Cases, names: Sequence[str]) -> Rows:
 
 
 def lost(cases: Cases, _: Sequence[str]) -> Rows:
-    """The cases in which a peer's median is over 1% below ours."""
+    """The cases in which a peer's median is over 1% below ours, which may go by `fuse_fn`."""
 
     def loses(results: Any) -> bool:
         best_ms = min(results[who]["median_ms"] for who in _PEERS if who in results)
         return results["jaxfused"]["median_ms"] > 1.01 * best_ms
 
-    raced = {name: x.get("contestants", {}) for name, x in cases.items()}
-    names = [name for name, x in raced.items() if "jaxfused" in x and loses(x)]
-    for row in speed(cases, sorted(names)):
+    raced = {
+        name: {"contestants": {"jaxfused": results.get("fuse_fn")} | results}
+        for name, case in cases.items()
+        if (results := case.get("contestants"))
+    }
+    for row in speed(raced, sorted(name for name, x in raced.items() if loses(x["contestants"]))):
         yield {key: row[key] for key in ("Case", *_PEERS, "jaxfused")}
 
 
@@ -112,6 +115,12 @@ def contestants(cases: Cases, names: Sequence[str]) -> Rows:
                 "Against optax": f"{results['optax']['median_ms'] / result['median_ms']:.2f}x",
                 "Temporary": f"{size / 1e6:,.0f} MB" if size else "",
             }
+
+
+def soaps(cases: Cases, names: Sequence[str]) -> Rows:
+    """As `contestants`. optax has no SOAP, and the benchmark's plain one runs under its name."""
+    for row in contestants(cases, names):
+        yield {key.replace("optax", "plain"): x.replace("optax", "plain") for key, x in row.items()}
 
 
 def temporary(cases: Cases, names: Sequence[str]) -> Rows:
@@ -213,7 +222,7 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def filled(page: str, cards: dict[str, Cases]) -> str:
-    tables = speed, headline, lost, contestants, temporary, unrolled, compiling, sharing
+    tables = speed, headline, lost, contestants, soaps, temporary, unrolled, compiling, sharing
     of_fuse_fn = one_line_speed, backward_memory, backward_speed, largest
     kinds = {kind.__name__: kind for kind in (*tables, *of_fuse_fn)}
 

@@ -83,7 +83,8 @@ def test_the_tables_of_the_backward_pass_are_filled_from_three_files(tmp_path):
         "| scanned, sgd | 4,000 MB | 500 MB |",
         "| `jaxfused` | 3 | 2.0B | 8.0 GB | 1.0 GB | 1.50 s | 9.00 to 7.00 |",
     ]
-    assert list(FIGURES["lost"](cards["h200"], [])) == []
+    (lost,) = FIGURES["lost"](cards["h200"], [])
+    assert (lost["Case"], lost["jaxfused"]) == ("`step`", "2.000 (10%)")
     with pytest.raises(ValueError, match=r"optax has no largest model.*no memory"):
         list(FIGURES["largest"]({"largest": {"optax": {"error": "no memory"}}}, []))
 
